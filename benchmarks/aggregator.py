@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.live_workload import beats
+from benchmarks.live_workload import encode_rounds
 from benchmarks.workload import Workload
 from gpucollect.collector import wire
 from gpucollect.collector.aggregator.core import Aggregator
@@ -12,8 +12,7 @@ RANKS = 2
 
 
 def encode_messages(workload: Workload) -> list[bytes]:
-    rounds = zip(*(beats(workload, rank, RANKS) for rank in range(RANKS)), strict=True)
-    return [wire.encode(each) for ranks in rounds for messages in ranks for each in messages]
+    return [data for ranks in encode_rounds(workload, RANKS) for own in ranks for data in own]
 
 
 def records_per_cpu_second(messages: list[bytes], workload: Workload) -> float:

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import zmq
 
-from benchmarks.live_workload import HEARTBEAT_NS, beats
-from benchmarks.workload import ROWS_PER_MESSAGE, Workload
-from gpucollect.collector import wire
+from benchmarks.live_workload import HEARTBEAT_NS, count_records
+from benchmarks.workload import ROWS_PER_MESSAGE
 from gpucollect.collector.records import KERNEL
 from tests.support.commands import Background, http_get, wait_until
 from tests.support.node import Node
@@ -52,14 +51,9 @@ class Cost:
     dropped_messages: int
 
 
-def encode_rounds(workload: Workload) -> Rounds:
-    rounds = zip(*(beats(workload, rank, RANKS) for rank in range(RANKS)), strict=True)
-    return [[[wire.encode(each) for each in own] for own in ranks] for ranks in rounds]
-
-
-def cost(rounds: Rounds, workload: Workload, scrape_s: float = 1, captures: bool = True) -> Cost:
+def cost(rounds: Rounds, scrape_s: float = 1, captures: bool = True) -> Cost:
     """Sends in real time. The daemon's CPU time counts from after the streams' descriptions."""
-    records = RANKS * workload.records
+    records = count_records(data for ranks in rounds for own in ranks for data in own)
     with _daemon(captures) as (daemon, endpoint), _sockets(endpoint) as sockets:
         _send(sockets, rounds[:1])
         wait_until(lambda: daemon.scrape().total("daemon_streams") >= RANKS)

@@ -1,11 +1,13 @@
 """The workload as the probe of a running job sends it: at a given rate, with NCCL's calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 
 from benchmarks.workload import ROWS_PER_MESSAGE, Workload
+from gpucollect.collector import wire
 from gpucollect.collector.messages import Communicator, Device, End, Heartbeat, Message, Process
 from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol
 from gpucollect.collector.records import COLLECTIVE, Kind, Rows
@@ -14,18 +16,37 @@ from gpucollect.collector.stream_writer import StreamWriter
 HEARTBEAT_NS = 200_000_000
 BUCKET_BYTES = 25 << 20
 
+_RANK_JITTER_NS = 64
 
-def at_rate(workload: Workload, records_per_s: int) -> Workload:
+
+def at_rate(workload: Workload, records_per_s: int, with_ranges: bool) -> Workload:
     """The same records and a collective for each NCCL kernel, with time scaled to the rate."""
     rows = {kind: each.copy() for kind, each in workload.rows.items()}
     rows[Kind.COLLECTIVE] = _collectives(workload)
+    ranges = workload.ranges[: None if with_ranges else 0].copy()
     first_ns = min(int(each["start_ns"][0]) for each in workload.rows.values())
     span_ns = max(int(each["end_ns"].max()) for each in workload.rows.values()) - first_ns
     scale = sum(map(len, rows.values())) / records_per_s * 1e9 / span_ns
-    for each in rows.values():
+    for each in (*rows.values(), ranges):
         for name in ("start_ns", "end_ns"):
             each[name] = first_ns + ((each[name] - first_ns) * scale).astype(np.int64)
-    return replace(workload, rows=rows)
+    return replace(workload, rows=rows, ranges=ranges)
+
+
+def encode_rounds(workload: Workload, ranks: int) -> list[list[list[bytes]]]:
+    """A job's messages, by heartbeat and then by rank."""
+    streams = [
+        [
+            [wire.encode(each) for each in messages]
+            for messages in beats(_jittered(workload, rank), rank, ranks)
+        ]
+        for rank in range(ranks)
+    ]
+    return [list(each) for each in zip_longest(*streams, fillvalue=[])]
+
+
+def count_records(messages: Iterable[bytes]) -> int:
+    return sum(wire.decode(data).records for data in messages)
 
 
 def beats(workload: Workload, rank: int, ranks: int, run: str = "bench") -> Iterator[list[Message]]:
@@ -45,15 +66,34 @@ def beats(workload: Workload, rank: int, ranks: int, run: str = "bench") -> Iter
         edges = [from_ns, *starts[low:high][ROWS_PER_MESSAGE::ROWS_PER_MESSAGE].tolist(), to_ns]
         cuts = {kind: each.searchsorted(edges) for kind, each in columns.items()}
         heartbeat = Heartbeat(to_ns - first_ns, HEARTBEAT_NS)
-        yield [
-            writer.batch(
-                to_ns,
-                {kind: workload.rows[kind][cut[n] : cut[n + 1]] for kind, cut in cuts.items()},
-                heartbeat if n == len(edges) - 2 else None,
-            )
+        *earlier, last = (
+            {kind: workload.rows[kind][cut[n] : cut[n + 1]] for kind, cut in cuts.items()}
             for n in range(len(edges) - 1)
-        ]
+        )
+        last[Kind.RANGE] = _ranges_at_heartbeat(workload.ranges, from_ns, to_ns)
+        yield [*(writer.batch(to_ns, x) for x in earlier), writer.batch(to_ns, last, heartbeat)]
     yield [writer.batch(to_ns, {}, Heartbeat(to_ns - first_ns), End.FINISHED)]
+
+
+def _jittered(workload: Workload, rank: int) -> Workload:
+    """Ranks that sent the same bytes would flatter the compressor. Spans only shrink."""
+    noise = np.random.default_rng(rank)
+    rows = {}
+    for kind, shared in workload.rows.items():
+        own = shared.copy()
+        room_ns = np.minimum((own["end_ns"] - own["start_ns"]) // 2, _RANK_JITTER_NS) + 1
+        own["start_ns"] += noise.integers(room_ns)
+        own["end_ns"] -= noise.integers(room_ns)
+        rows[kind] = own.take(own["start_ns"].argsort(kind="stable"))
+    return replace(workload, rows=rows)
+
+
+def _ranges_at_heartbeat(ranges: Rows, from_ns: int, to_ns: int) -> Rows:
+    """Those that have closed since the last one, and those that are open."""
+    rows = ranges[(ranges["start_ns"] < to_ns) & (ranges["end_ns"] >= from_ns)]
+    rows["is_open"] = rows["end_ns"] >= to_ns
+    rows["end_ns"] = np.minimum(rows["end_ns"], to_ns)
+    return rows
 
 
 def _collectives(workload: Workload) -> Rows:

@@ -6,13 +6,13 @@ repetition does not flatter the compressor.
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from gpucollect.collector.messages import Device, Heartbeat, Message, Process
-from gpucollect.collector.records import LAYOUTS, Kind, Rows
+from gpucollect.collector.records import LAYOUTS, RANGE, Kind, Rows
 from gpucollect.collector.stream_writer import StreamWriter
 from gpucollect.replay.readers.formats import open_recordings
 from gpucollect.replay.synthetic.job import SyntheticJob
@@ -33,6 +33,8 @@ class Workload:
     names: dict[int, str]
     shapes: Rows
     rows: dict[Kind, Rows]
+    ranges: Rows = field(default_factory=lambda: np.empty(0, RANGE))
+    """Its annotations, which a benchmark may send as NVTX ranges."""
 
     @property
     def records(self) -> int:
@@ -64,36 +66,37 @@ def load_workload(records: int) -> Workload:
     else:
         source = _gather("the synthetic job", SyntheticJob(4).recordings()[1]())
     tiles = -(-records // source.records)
-    return Workload(
-        source.origin, source.devices, source.names, source.shapes, _tiled(source.rows, tiles)
-    )
+    rows = _tiled({**source.rows, Kind.RANGE: source.ranges}, tiles)
+    ranges = rows.pop(Kind.RANGE)
+    return Workload(source.origin, source.devices, source.names, source.shapes, rows, ranges)
 
 
 def _gather(origin: str, stream: Iterator[Message]) -> Workload:
     messages = list(stream)
     names = {each: name for message in messages for each, name in message.header.names}
     rows = {}
-    for kind in (Kind.SHAPE, Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET, Kind.API_CALL):
+    for kind in (Kind.SHAPE, Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET, Kind.API_CALL, Kind.RANGE):
         parts = (s.data for message in messages for s in message.sections if s.kind == kind)
         rows[kind] = np.frombuffer(b"".join(parts), LAYOUTS[kind])
     wanted = [each for each, name in names.items() if any(w in name for w in _RECORDED_CALLS)]
     rows[Kind.API_CALL] = rows[Kind.API_CALL][np.isin(rows[Kind.API_CALL]["name"], wanted)]
-    return Workload(origin, messages[0].header.devices, names, rows.pop(Kind.SHAPE), rows)
+    shapes, ranges = rows.pop(Kind.SHAPE), rows.pop(Kind.RANGE)
+    ranges = ranges[ranges["is_open"] == 0]
+    return Workload(origin, messages[0].header.devices, names, shapes, rows, ranges)
 
 
 def _tiled(source: dict[Kind, Rows], tiles: int) -> dict[Kind, Rows]:
     noise = np.random.default_rng(0)
-    everything = source.values()
-    period_ns = max(r["end_ns"].max() for r in everything) - min(
-        r["start_ns"].min() for r in everything
-    )
-    correlations = max(int(rows["correlation"].max()) for rows in everything)
+    first_ns = min(rows["start_ns"].min() for rows in source.values() if len(rows))
+    period_ns = max(rows["end_ns"].max() for rows in source.values() if len(rows)) - first_ns
+    correlations = int(source[Kind.API_CALL]["correlation"].max())
     tiled = {}
     for kind, once in source.items():
         rows = np.tile(once, tiles)
         tile = np.repeat(np.arange(tiles), len(once))
         rows["start_ns"] += tile * period_ns + noise.integers(0, _JITTER_NS, len(rows))
         rows["end_ns"] += tile * period_ns + noise.integers(_JITTER_NS, 2 * _JITTER_NS, len(rows))
-        rows["correlation"] += (tile * correlations).astype(np.uint32)
+        if kind != Kind.RANGE:
+            rows["correlation"] += (tile * correlations).astype(np.uint32)
         tiled[kind] = rows[np.argsort(rows["start_ns"], kind="stable")]
     return tiled

@@ -1,7 +1,6 @@
 """What every source sends: a header that describes the stream, and sections of rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated
 
@@ -189,8 +188,7 @@ class Header(Part, frozen=True):
     """Kind, row size and row count of each section. The encoder fills it in."""
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(Struct, frozen=True):
     """Packed rows of one kind, which this release may not know."""
 
     kind: int
@@ -208,8 +206,7 @@ class Section:
         return np.frombuffer(self.data, LAYOUTS[self.kind])
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     """One unit on the wire and in a capture."""
 
     header: Header

@@ -18,6 +18,8 @@ MAX_HEADER_BYTES = 1 << 20
 
 _PREFIX = struct.Struct("<2sHI")
 _ALIGNMENT = 8
+_HEADER_DECODER = msgspec.msgpack.Decoder(Header)
+_BAD_HEADER = (ValueError, TypeError, RecursionError, msgspec.DecodeError, msgpack.UnpackException)
 
 
 class Reply(bytes, Enum):
@@ -51,8 +53,9 @@ def decode(data: bytes | memoryview) -> Message:
     for kind, row_size, count in header.sections:
         if row_size == 0 or (kind in LAYOUTS and row_size != LAYOUTS[kind].itemsize):
             raise WireError(f"rows of kind {kind} cannot be {row_size} bytes wide")
-        sections.append(Section(kind, row_size, view[offset : offset + row_size * count]))
-        offset += row_size * count
+        end = offset + row_size * count
+        sections.append(Section(kind, row_size, view[offset:end]))
+        offset = end
     if offset != len(view):
         raise WireError(f"the header announces {offset} bytes, but the message has {len(view)}")
     return Message(header, tuple(sections))
@@ -73,8 +76,10 @@ def _check_prefix(view: memoryview) -> int:
 
 def _decode_header(view: memoryview) -> Header:
     try:
-        # The probe sends names as it finds them; msgspec's own decoder would refuse bad UTF-8.
-        fields = msgpack.unpackb(view, unicode_errors="backslashreplace")
-        return msgspec.convert(fields, Header)
-    except (ValueError, TypeError, msgspec.ValidationError, msgpack.UnpackException) as error:
+        try:
+            return _HEADER_DECODER.decode(view)
+        except UnicodeDecodeError:  # The probe sends names as it finds them.
+            fields = msgpack.unpackb(view, unicode_errors="backslashreplace")
+            return msgspec.convert(fields, Header)
+    except _BAD_HEADER as error:
         raise WireError(f"bad message header: {error}") from error

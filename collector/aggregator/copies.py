@@ -1,38 +1,48 @@
 """The copy view: explicit copies by direction and by the kind of host memory."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpucollect.collector.records import Direction, Int64s, Memory, Rows
+from gpucollect.collector.aggregator.arrays import run_starts
+from gpucollect.collector.records import (
+    Direction,
+    Int64s,
+    Memory,
+    Rows,
+)
 from gpucollect.collector.report import CopyTotal, Volume
 
 MAX_BYTES = 1 << 42
 """No GPU moves more at once: a larger size is as good as unknown."""
 
+_DIRECTIONS = {each.value: each for each in Direction}
 _KEY_FIELDS = ("direction", "src_memory", "dst_memory", "src_device", "dst_device")
 
 
-@dataclass(frozen=True)
-class CopyGroup:
-    """Copies that agree in everything but size and exact time."""
+class CopyGroup(NamedTuple):
+    """Copies that agree in everything but size and time."""
 
     direction: Direction
     src_memory: int
     dst_memory: int
     src_device: int
     dst_device: int
-    bucket: int
     volume: Volume
+    by_bucket: list[list[int]]
+    """Buckets of the matrix's window, each with its count, bytes and unsized."""
 
     def host_memories(self) -> tuple[int, ...]:
-        return {
-            Direction.H2D: (self.src_memory,),
-            Direction.D2H: (self.dst_memory,),
-            Direction.D2D: (),
-            Direction.P2P: (),
-        }.get(self.direction, (self.src_memory, self.dst_memory))
+        match self.direction:
+            case Direction.H2D:
+                return (self.src_memory,)
+            case Direction.D2H:
+                return (self.dst_memory,)
+            case Direction.D2D | Direction.P2P:
+                return ()
+        return self.src_memory, self.dst_memory
 
     def host_memory(self) -> str:
         if Memory.PAGEABLE in (self.src_memory, self.dst_memory):
@@ -43,38 +53,53 @@ class CopyGroup:
         return "pinned" if kinds == {Memory.PINNED} else "unknown"
 
 
-def volume_of(rows: Rows) -> Volume:
+def volume_of(rows: Rows, durations_ns: Int64s) -> Volume:
     """The sum of copy or memset rows."""
-    return Volume(*_amounts(rows).sum(axis=1).tolist())
+    sizes, is_unsized = _sizes(rows["bytes"])
+    unsized = int(np.count_nonzero(is_unsized))
+    return Volume(len(rows), int(sizes.sum()), unsized, int(durations_ns.sum()))
 
 
-def group_copies(rows: Rows, buckets: Int64s) -> Iterator[CopyGroup]:
-    """Of copy or migration rows. The latter name no kinds of memory."""
-    unnamed = np.zeros(len(rows), np.uint8)
-    fields = rows.dtype.names or ()
-    keys = np.array(
-        [*(rows[name] if name in fields else unnamed for name in _KEY_FIELDS), buckets], np.int64
+def group_copies(rows: Rows, durations_ns: Int64s, buckets: Int64s) -> Iterator[CopyGroup]:
+    """Of one or more copy or migration rows. The latter name no kinds of memory."""
+    keys = _keys(rows)
+    order = np.lexsort((buckets, keys))
+    keys, buckets = keys.take(order), buckets.take(order)
+    firsts = run_starts(keys, buckets).nonzero()[0]
+    sizes, is_unsized = _sizes(rows["bytes"][order])
+    table = np.array(
+        [
+            buckets[firsts],
+            np.append(firsts[1:], len(rows)) - firsts,
+            np.add.reduceat(sizes, firsts),
+            np.add.reduceat(is_unsized, firsts, dtype=np.int64),
+            np.add.reduceat(durations_ns.take(order), firsts),
+        ]
     )
-    packed = keys[0] << 48 | keys[1] << 40 | keys[2] << 32 | keys[3] << 16 | keys[4]
-    order = np.lexsort((buckets, packed))
-    changes = np.ones(len(order), bool)
-    packed, buckets = packed[order], buckets[order]
-    changes[1:] = (packed[1:] != packed[:-1]) | (buckets[1:] != buckets[:-1])
-    firsts = changes.nonzero()[0]
-    sums = np.add.reduceat(_amounts(rows).take(order, axis=1), firsts, axis=1)
-    for key, amounts in zip(keys[:, order[firsts]].T.tolist(), sums.T.tolist(), strict=True):
-        direction = Direction(key[0]) if key[0] <= max(Direction) else Direction.UNKNOWN
-        yield CopyGroup(direction, key[1], key[2], key[3], key[4], key[5], Volume(*amounts))
+    begins = run_starts(keys[firsts]).nonzero()[0]
+    totals = np.add.reduceat(table[1:], begins, axis=1).T.tolist()
+    examples = rows.take(order[firsts[begins]]).tolist()
+    by_bucket = table[:4].T.tolist()
+    edges = pairwise([*begins.tolist(), len(firsts)])
+    for example, total, (begin, end) in zip(examples, totals, edges, strict=True):
+        fields = dict(zip(rows.dtype.names or (), example, strict=True))
+        code, src_memory, dst_memory, src, dst = (fields.get(name, 0) for name in _KEY_FIELDS)
+        direction = _DIRECTIONS.get(code, Direction.UNKNOWN)
+        volume = Volume(*total)
+        yield CopyGroup(direction, src_memory, dst_memory, src, dst, volume, by_bucket[begin:end])
 
 
-def _amounts(rows: Rows) -> Int64s:
-    amounts = np.empty((4, len(rows)), np.int64)
-    amounts[0], amounts[1] = 1, rows["bytes"]
-    unsized = amounts[1].view(np.uint64) > MAX_BYTES
-    amounts[1, unsized] = 0
-    amounts[2] = unsized
-    np.subtract(rows["end_ns"], rows["start_ns"], out=amounts[3])
-    return amounts
+def _keys(rows: Rows) -> Int64s:
+    """In either layout the fields of the key lie within eight bytes, which compare as a number."""
+    fields: Mapping[str, Any] = rows.dtype.fields or {}
+    offset = min(fields["src_device"][1], rows.itemsize - np.int64().itemsize)
+    return rows.getfield(np.int64, offset).copy()
+
+
+def _sizes(sizes: Int64s) -> tuple[Int64s, Rows]:
+    """With 0 for those that are unknown, and which those are."""
+    is_unsized = sizes.view(np.uint64) > MAX_BYTES
+    return np.where(is_unsized, 0, sizes) if np.count_nonzero(is_unsized) else sizes, is_unsized
 
 
 class CopySums:

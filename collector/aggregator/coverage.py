@@ -32,8 +32,8 @@ class Coverage:
         grown_ns = 0
         while len(covered):
             page, offset = divmod(first_bin, _BINS_PER_PAGE)
-            part, covered = np.split(covered, [_BINS_PER_PAGE - offset])
-            if part.any():
+            part, covered = covered[: _BINS_PER_PAGE - offset], covered[_BINS_PER_PAGE - offset :]
+            if np.count_nonzero(part):
                 grown_ns += self._fill(page, offset, part)
             first_bin += len(part)
         return grown_ns
@@ -58,8 +58,13 @@ class Coverage:
 def _covered_by_bin(spans: Spans, first_bin: int) -> Int64s:
     last_bin = int(spans.ends[-1]) // BIN_NS
     edges = np.arange(first_bin + 1, last_bin + 2) * BIN_NS
-    latest = spans.starts.searchsorted(edges) - 1
-    beyond_edge = np.maximum(spans.ends[latest] - edges, 0)
-    covered: Int64s = (spans.ends - spans.starts).cumsum()[latest] - beyond_edge
-    covered[1:] -= covered[:-1].copy()
+    begun = spans.starts.searchsorted(edges)
+    # Several times faster than a running sum over every span.
+    firsts = np.concatenate([[0], begun[:-1]])
+    lengths_ns = np.zeros(len(spans.starts) + 1, np.int64)
+    np.subtract(spans.ends, spans.starts, out=lengths_ns[:-1])
+    covered: Int64s = np.add.reduceat(lengths_ns, firsts) * (begun > firsts)
+    beyond_edge = np.maximum(spans.ends[begun - 1] - edges, 0)
+    covered -= beyond_edge
+    covered[1:] += beyond_edge[:-1]
     return covered

@@ -10,8 +10,10 @@ from gpucollect.collector.messages import Heartbeat, Section
 from gpucollect.collector.records import LAYOUTS, Kind, Rows
 
 BOOKING_ROWS = 1 << 16
-BUSY_ROWS = 256
+BUSY_ROWS = 16
 """With fewer rows since the last heartbeat, a heartbeat has them booked at once."""
+ROUND_ROWS = BOOKING_ROWS // 2
+"""So it does with this many in the round, since the joins hold on to a round's rows."""
 ROUND_NS = 700_000_000
 """A busy stream is booked at its first heartbeat after this long: the probe's fourth."""
 
@@ -22,8 +24,11 @@ class Intake:
     """What gets booked when depends on the messages alone, never on who looks or when."""
 
     def __init__(self) -> None:
+        self.is_steady = False
+        """Whether the last heartbeat was of a busy and healthy probe, so that more will follow."""
         self._parts: defaultdict[int, list[bytes | memoryview]] = defaultdict(list)
         self._rows = 0
+        self._round_rows = 0
         self._rows_since_beat = 0
         self._heartbeat: Heartbeat | None = None
         self._elapsed_ns = 0
@@ -58,14 +63,17 @@ class Intake:
         )
         is_busy = self._rows_since_beat >= BUSY_ROWS and interval_ns in _BEAT_NS
         is_plain = heartbeat.observed_ns and not heartbeat.paused_ns and not heartbeat.down
+        self.is_steady = bool(is_busy and is_plain)
+        self._round_rows += self._rows_since_beat
         self._rows_since_beat = 0
         self._round_ns += interval_ns
         if self._heartbeat is not None:
             observed_ns = heartbeat.observed_ns + self._heartbeat.observed_ns
             heartbeat = replace(heartbeat, observed_ns=observed_ns)
         self._heartbeat = heartbeat
-        return bool(is_busy and is_plain and self._round_ns < ROUND_NS)
+        return self.is_steady and self._round_ns < ROUND_NS and self._round_rows < ROUND_ROWS
 
     def take_heartbeat(self) -> Heartbeat | None:
-        heartbeat, self._heartbeat, self._round_ns = self._heartbeat, None, 0
+        heartbeat, self._heartbeat = self._heartbeat, None
+        self._round_ns = self._round_rows = 0
         return heartbeat

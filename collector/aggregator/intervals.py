@@ -21,9 +21,11 @@ class Spans(NamedTuple):
         """The parts of a union that lie before and after a time."""
         begun = int(self.starts.searchsorted(time_ns))
         ended = int(self.ends.searchsorted(time_ns, "right"))
-        before = Spans(self.starts[:begun], np.minimum(self.ends[:begun], time_ns))
-        after = Spans(np.maximum(self.starts[ended:], time_ns), self.ends[ended:].copy())
-        return before, after
+        ends, starts = self.ends[:begun], self.starts[ended:]
+        if ended < begun:
+            ends, starts = ends.copy(), starts.copy()
+            ends[-1] = starts[0] = time_ns
+        return Spans(self.starts[:begun], ends), Spans(starts, self.ends[ended:])
 
 
 NO_SPANS = Spans(np.empty(0, np.int64), np.empty(0, np.int64))
@@ -40,13 +42,14 @@ def joined(parts: list[Spans]) -> Spans:
 def union(spans: Spans) -> Spans:
     """The same time, as spans that are in order and do not overlap."""
     starts, ends = spans
-    if (starts[1:] >= ends[:-1]).all():
+    if len(starts) < 2 or not np.count_nonzero(starts[1:] < ends[:-1]):
         return spans
     # Starts and ends may be sorted apart: a gap is where as many spans have ended as begun.
     # The stable sort merges runs, and records come in long runs.
     starts = np.sort(starts, kind="stable")
     ends = np.sort(ends, kind="stable")
-    edges = np.ones(len(starts) + 1, bool)
+    edges = np.empty(len(starts) + 1, bool)
+    edges[0] = edges[-1] = True
     np.greater(starts[1:], ends[:-1], out=edges[1:-1])
     return Spans(starts[edges[:-1]], ends[edges[1:]])
 

@@ -10,6 +10,7 @@ from gpucollect.collector.records import Int64s
 from gpucollect.collector.report import KernelTotal
 
 _FIGURES = 3
+_COLUMNS = np.arange(2 * _FIGURES)
 # Old traces round short kernels to 0 µs; this keeps their estimates without moving any mean.
 _WEIGHT_PER_LAUNCH_NS = 1e-6
 
@@ -68,5 +69,5 @@ class KernelSums:
         self._weighted_fill = grown(self._weighted_fill, length)
         np.add.at(self.counts, ids, counts)
         np.add.at(self.times_ns, ids, times_ns)
-        for column in range(2 * _FIGURES):
-            np.add.at(self._weighted_fill[:, column], ids, weighted_fill[:, column])
+        cells = ids[:, None] * len(_COLUMNS) + _COLUMNS
+        np.add.at(self._weighted_fill.reshape(-1), cells.reshape(-1), weighted_fill.reshape(-1))

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import selected, sums_by_id
+from gpucollect.collector.aggregator.arrays import sums_by_id
 from gpucollect.collector.aggregator.copies import CopyGroup, group_copies, volume_of
 from gpucollect.collector.aggregator.gpus import Gpu
-from gpucollect.collector.aggregator.intervals import Spans, joined
+from gpucollect.collector.aggregator.intervals import NO_SPANS, Spans, joined
 from gpucollect.collector.aggregator.kernels import Launches, fill_columns
 from gpucollect.collector.aggregator.matrix import BUCKET_NS, HOST, Route
 from gpucollect.collector.aggregator.runs import WorkSums
@@ -18,7 +18,7 @@ from gpucollect.collector.aggregator.valid_rows import TimedRows
 from gpucollect.collector.kernels.occupancy import estimate_fill
 from gpucollect.collector.messages import Limits
 from gpucollect.collector.nccl.traffic import MEASURED, UNKNOWN_PLACE
-from gpucollect.collector.records import UNNAMED, Direction, Int64s, Kind, Rows
+from gpucollect.collector.records import Direction, Int64s, Kind, Rows
 from gpucollect.collector.report import Volume
 
 WORK_KINDS = (Kind.KERNEL, Kind.TIMED_KERNEL, Kind.MEMCPY, Kind.MEMSET, Kind.MIGRATION)
@@ -57,13 +57,13 @@ class Lane:
         compute, comm, memory = [], [], []
         for kind, timed in work.items():
             if kind == Kind.MEMCPY:
-                self._book_copies(timed.rows, window_time(timed.spans.ends) // BUCKET_NS)
+                self._book_copies(timed, window_time(timed.spans.ends) // BUCKET_NS)
                 memory.append(timed.spans)
             elif kind == Kind.MIGRATION:
                 # Not busy time: that would make a job read differently where they are not traced.
-                self._book_migrations(timed.rows, window_time(timed.spans.ends) // BUCKET_NS)
+                self._book_migrations(timed, window_time(timed.spans.ends) // BUCKET_NS)
             elif kind == Kind.MEMSET:
-                self.sums.memsets += volume_of(timed.rows)
+                self.sums.memsets += volume_of(timed.rows, timed.durations_ns)
                 memory.append(timed.spans)
             else:
                 compute_spans, comm_spans = self._book_kernels(timed)
@@ -75,9 +75,7 @@ class Lane:
 
     def _book_kernels(self, timed: TimedRows) -> tuple[Spans, Spans]:
         shapes = self._shapes
-        ids = timed.rows["shape"].astype(np.intp)
-        if ids.max() >= len(shapes.rows):
-            ids[ids >= len(shapes.rows)] = UNNAMED
+        ids = shapes.ids_of(timed.rows).astype(np.intp)
         if self._fill_revision != shapes.revision:
             self._fill = fill_columns(estimate_fill(shapes.rows, self._limits))
             self._fill_revision = shapes.revision
@@ -85,12 +83,13 @@ class Lane:
         launches = Launches(shapes.kernel_ids[present], counts, times_ns, self._fill[present])
         self.sums.kernels.add(launches)
         self.sums.labels.elect(launches)
+        if not np.count_nonzero(shapes.is_communication[present]):
+            return timed.spans, NO_SPANS
         is_comm = shapes.is_communication.take(ids)
-        if is_comm.any():
-            self._take_comm_kernels(selected(timed.rows, is_comm), shapes.kernel_ids[ids[is_comm]])
-        is_compute = ~is_comm
+        comm, is_compute = is_comm.nonzero()[0], ~is_comm
+        self._take_comm_kernels(timed.rows.take(comm), shapes.kernel_ids[ids[comm]])
         starts, ends = timed.spans
-        return Spans(starts[is_compute], ends[is_compute]), Spans(starts[is_comm], ends[is_comm])
+        return Spans(starts[is_compute], ends[is_compute]), Spans(starts[comm], ends[comm])
 
     def _book_queueing(self, rows: Rows) -> None:
         known = (rows["queued_ns"] > 0) & (rows["queued_ns"] <= rows["start_ns"])
@@ -98,8 +97,8 @@ class Lane:
             waited_ns = int((rows["start_ns"] - rows["queued_ns"])[known].sum())
             self.sums.queued_ns = (self.sums.queued_ns or 0) + waited_ns
 
-    def _book_copies(self, rows: Rows, buckets: Int64s) -> None:
-        for group in group_copies(rows, buckets):
+    def _book_copies(self, timed: TimedRows, buckets: Int64s) -> None:
+        for group in group_copies(timed.rows, timed.durations_ns, buckets):
             self.sums.copies.add(group)
             if self.books_copy_traffic:
                 self._book_transfer(*self._ends(group), "memcpy", group)
@@ -108,15 +107,15 @@ class Lane:
         self, rows: Rows, buckets: Int64s, communicator: str | None, op: str
     ) -> None:
         """Of copies that were held back, in case a collective made them."""
-        for group in group_copies(rows, buckets):
+        for group in group_copies(rows, rows["end_ns"] - rows["start_ns"], buckets):
             if communicator is None:
                 self._book_transfer(*self._ends(group), "memcpy", group)
             else:
                 self._book_transfer(*self._ends(group), "nccl", group, communicator, op)
 
-    def _book_migrations(self, rows: Rows, buckets: Int64s) -> None:
+    def _book_migrations(self, timed: TimedRows, buckets: Int64s) -> None:
         totals = self.sums.traced_migrations()
-        for group in group_copies(rows, buckets):
+        for group in group_copies(timed.rows, timed.durations_ns, buckets):
             direction = group.direction.name.lower()
             totals[direction] = totals.get(direction, Volume()) + group.volume
             src, dst = self._ends(group)
@@ -129,7 +128,7 @@ class Lane:
     ) -> None:
         tenants = (None if end is self._gpu else self._tenants.of(end) for end in (src, dst))
         route = Route(src, dst, mechanism, MEASURED, next(tenants), next(tenants), *origin)
-        self.sums.matrix.add(route, group.bucket, group.volume)
+        self.sums.matrix.add(route, group.volume, group.by_bucket)
 
     def _ends(self, group: CopyGroup) -> tuple[Gpu | str, Gpu | str]:
         src = self._find_peer(group.src_device)

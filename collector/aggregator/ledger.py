@@ -59,7 +59,7 @@ class Ledger:
             merged.records.update(ledger.records)
             merged.lost.update(ledger.lost)
             for each in ledger.ranges.snapshot():
-                merged.ranges.add(each)
+                merged.ranges.add(each.name, each.count, each.total_ns)
             for name, (count, time_ns) in ledger.calls.items():
                 merged.add_calls(name, count, time_ns)
         return merged

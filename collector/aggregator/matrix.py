@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpucollect.collector.aggregator.gpus import Gpu
@@ -55,19 +55,21 @@ class _Traffic:
         self._buckets = array("q")
         self._amounts = (array("q"), array("q"), array("q"))
 
-    def add(self, bucket: int, volume: Volume) -> None:
-        self.total += volume
-        amounts = zip(self._amounts, (volume.count, volume.bytes, volume.unsized), strict=True)
-        at = bisect_left(self._buckets, bucket)
-        if at < len(self._buckets) and self._buckets[at] == bucket:
-            for column, amount in amounts:
-                column[at] = min(column[at] + amount, _MAX_AMOUNT)
-            return
-        self._buckets.insert(at, bucket)
-        for column, amount in amounts:
-            column.insert(at, min(amount, _MAX_AMOUNT))
-        if stale := bisect_left(self._buckets, self._buckets[-1] - _BUCKETS):
-            for column in (self._buckets, *self._amounts):
+    def add(self, total: Volume, by_bucket: Iterable[Sequence[int]]) -> None:
+        self.total += total
+        buckets, (counts, sizes, unsizeds) = self._buckets, self._amounts
+        for bucket, count, size, unsized in by_bucket:
+            at = bisect_left(buckets, bucket)
+            if at == len(buckets) or buckets[at] != bucket:
+                buckets.insert(at, bucket)
+                counts.insert(at, 0)
+                sizes.insert(at, 0)
+                unsizeds.insert(at, 0)
+            counts[at] += count
+            sizes[at] = min(sizes[at] + size, _MAX_AMOUNT)
+            unsizeds[at] += unsized
+        if stale := bisect_left(buckets, buckets[-1] - _BUCKETS):
+            for column in (buckets, *self._amounts):
                 del column[:stale]
 
     def since(self, time_ns: int) -> Volume:
@@ -81,9 +83,10 @@ class Matrix:
     def __init__(self) -> None:
         self._routes: dict[Route, _Traffic] = {}
 
-    def add(self, route: Route, bucket: int, volume: Volume) -> None:
+    def add(self, route: Route, total: Volume, by_bucket: Iterable[Sequence[int]]) -> None:
+        """`by_bucket` splits the total: each bucket with its count, bytes and unsized."""
         traffic = self._routes.get(route) or self._routes.setdefault(route, _Traffic())
-        traffic.add(bucket, volume)
+        traffic.add(total, by_bucket)
 
     def volumes(self, since_ns: int | None) -> Iterator[tuple[Route, Volume]]:
         for route, traffic in self._routes.items():

@@ -4,16 +4,23 @@ The three records come in any order, except that a heartbeat follows the ranges 
 """
 
 import re
-from collections.abc import Iterator
+from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import selected
-from gpucollect.collector.aggregator.recent_rows import RecentRows
+from gpucollect.collector.aggregator.arrays import (
+    groups,
+    joined_columns,
+    last_positions,
+    run_starts,
+)
+from gpucollect.collector.aggregator.calls import Calls, RecentCalls, Uint32s
+from gpucollect.collector.aggregator.recent import RecentRows
 from gpucollect.collector.aggregator.valid_rows import TimedRows
-from gpucollect.collector.records import API_CALL, Int64s, Rows
+from gpucollect.collector.records import Int64s, Rows
 
 MAX_CALLS = 1 << 18
 MAX_RANGES = 1 << 17
@@ -24,7 +31,6 @@ MAX_SLOTS = 32
 _NO_RANGE = -1
 _STARTS_NO_WORK = re.compile("Query|Get|Peek|Event|Capturing|Attribute|Occupancy|Synchronize")
 _RANGE = np.dtype([(name, "<i8") for name in ("start_ns", "end_ns", "thread", "slot", "label")])
-_WORK = np.dtype([(name, "<i8") for name in ("correlation", "duration_ns", "device", "beat")])
 
 
 def starts_no_work(call: str) -> bool:
@@ -33,38 +39,52 @@ def starts_no_work(call: str) -> bool:
 
 
 class Joined(NamedTuple):
-    """One entry for each piece of work and each label that it ran under."""
+    """Sums over pieces of work, under each label that they ran under. A label may come again."""
 
-    devices: Int64s
-    labels: Int64s
+    devices: NDArray[np.uint16]
+    labels: NDArray[np.int16]
+    counts: Int64s
     durations_ns: Int64s
+
+
+class _Work(NamedTuple):
+    correlations: Uint32s
+    durations_ns: Int64s
+    devices: NDArray[np.uint16]
+    beats: NDArray[np.int32]
+
+    def at(self, where: slice | NDArray[Any]) -> "_Work":
+        return _Work._make([column[where] for column in self])
+
+
+_NO_WORK = _Work._make(np.empty(0, code) for code in ("u4", "i8", "u2", "i4"))
 
 
 class RangeJoin:
     """Of one stream. Until its first range it keeps nothing beyond the next heartbeat."""
 
     def __init__(self) -> None:
-        self._calls = RecentRows(API_CALL, MAX_CALLS)
+        self._calls = RecentCalls(attrgetter("correlations"), MAX_CALLS)
         self._ranges = RecentRows(_RANGE, MAX_RANGES)
         self._has_ranges = False
-        self._new_calls: list[Rows] = []
-        self._new_work: list[TimedRows] = []
+        self._new_calls: list[Calls] = []
+        self._new_work: list[tuple[int, TimedRows]] = []
         self._new_rows = 0
-        self._waiting: Rows = np.empty(0, _WORK)
+        self._waiting = _NO_WORK
         self._last_before_ranges = -1
         self._beat = 0
         self._unjoined = 0
 
-    def add_calls(self, rows: Rows) -> None:
-        if len(rows) and self._new_rows < MAX_CALLS + MAX_WAITING:
-            self._new_calls.append(rows)
-            self._new_rows += len(rows)
+    def add_calls(self, calls: Calls) -> None:
+        if len(calls.starts) and self._new_rows < MAX_CALLS + MAX_WAITING:
+            self._new_calls.append(calls)
+            self._new_rows += len(calls.starts)
 
-    def add_work(self, timed: TimedRows) -> None:
+    def add_work(self, device: int, timed: TimedRows) -> None:
         if self._new_rows >= MAX_CALLS + MAX_WAITING:
             self._unjoined += len(timed.rows) * self._has_ranges
         elif len(timed.rows):
-            self._new_work.append(timed)
+            self._new_work.append((device, timed))
             self._new_rows += len(timed.rows)
 
     def add_ranges(self, rows: Rows, labels: Int64s) -> None:
@@ -73,97 +93,93 @@ class RangeJoin:
             ranges[name] = rows[name]
         ranges["slot"] = rows["slot"] % MAX_SLOTS
         ranges["label"] = labels
-        self._ranges.add(ranges, int(rows["start_ns"].min()), int(rows["end_ns"].max()))
-        self._ranges.trim()
+        self._ranges.add(ranges)
         self._has_ranges = True
 
     def join(self, is_last: bool = False) -> Joined | None:
         """Call at each heartbeat. Work whose call has not come yet waits for a later one."""
         self._beat += 1
         work = self._take_new()
-        if not len(work):
+        if not len(work.correlations):
             return None
-        found, launches = self._find_launches(work["correlation"])
-        self._keep_waiting(selected(work, ~found), is_last)
-        return self._join_launches(selected(work, found), launches) if len(launches) else None
+        calls = self._calls.around(int(work.correlations.min()), int(work.correlations.max()))
+        launches = last_positions(calls.correlations, work.correlations)
+        self._waiting = _NO_WORK
+        if launches.min() < 0:
+            is_found = launches >= 0
+            self._keep_waiting(work.at((~is_found).nonzero()[0]), is_last)
+            work, launches = work.at(is_found), launches[is_found]
+        if not len(launches):
+            return None
+        return self._join_launches(work, calls.threads.take(launches), calls.middles_ns(launches))
 
     def take_unjoined(self) -> int:
         """How much work was given up on since the last call, its ranges unknown."""
         count, self._unjoined = self._unjoined, 0
         return count
 
-    def _take_new(self) -> Rows:
-        calls, new_work = self._new_calls, self._new_work
+    def _take_new(self) -> _Work:
+        new_calls, new_work = self._new_calls, self._new_work
         self._new_calls, self._new_work, self._new_rows = [], [], 0
         if not self._has_ranges:
-            latest = (int(rows["correlation"].max()) for rows in calls)
+            latest = (int(calls.correlations.max()) for calls in new_calls)
             self._last_before_ranges = max(latest, default=self._last_before_ranges)
             return self._waiting
         self._calls.trim()
-        for rows in calls:
-            self._calls.add(rows, int(rows["correlation"].min()), int(rows["correlation"].max()))
-        return np.concatenate([self._waiting, *map(self._work_rows, new_work)])
+        for calls in new_calls:
+            self._calls.add(calls)
+        parts = [self._waiting, *(self._work_of(*each) for each in new_work)]
+        return _Work._make(joined_columns(parts))
 
-    def _work_rows(self, timed: TimedRows) -> Rows:
-        work = np.empty(len(timed.rows), _WORK)
-        work["correlation"] = timed.rows["correlation"]
-        work["duration_ns"] = timed.durations_ns
-        work["device"] = timed.rows["device"]
-        work["beat"] = self._beat
-        return work
+    def _work_of(self, device: int, timed: TimedRows) -> _Work:
+        devices = np.full(len(timed.rows), device, np.uint16)
+        beats = np.full(len(timed.rows), self._beat, np.int32)
+        return _Work(timed.rows["correlation"], timed.durations_ns, devices, beats)
 
-    def _find_launches(self, correlations: Int64s) -> tuple[NDArray[np.bool_], Rows]:
-        calls = self._calls.around(int(correlations.min()), int(correlations.max()))
-        if not len(calls):
-            return np.zeros(len(correlations), bool), calls
-        known = calls["correlation"].astype(np.int64)
-        order = known.argsort(kind="stable")
-        nearest = order[known[order].searchsorted(correlations, "right") - 1]
-        found = known[nearest] == correlations
-        return found, calls.take(nearest[found])
+    def _keep_waiting(self, work: _Work, is_last: bool) -> None:
+        work = work.at(work.correlations.astype(np.int64) > self._last_before_ranges)
+        hopeful = work.at(work.beats > self._beat - (0 if is_last else MAX_WAITING_BEATS))
+        self._waiting = hopeful.at(slice(-MAX_WAITING, None))
+        self._unjoined += len(work.beats) - len(self._waiting.beats)
 
-    def _keep_waiting(self, work: Rows, is_last: bool) -> None:
-        work = work[work["correlation"] > self._last_before_ranges]
-        hopeful = work[work["beat"] > self._beat - (0 if is_last else MAX_WAITING_BEATS)]
-        self._waiting = hopeful[-MAX_WAITING:]
-        self._unjoined += len(work) - len(self._waiting)
-
-    def _join_launches(self, work: Rows, launches: Rows) -> Joined:
-        # The middle of the call, since CUPTI's clock may be a little off the system's.
-        times_ns = launches["start_ns"] + (launches["end_ns"] - launches["start_ns"]) // 2
-        self._unjoined += int((times_ns <= self._ranges.forgotten).sum())
-        ranges = self._ranges.around(int(times_ns.min()), int(times_ns.max()))
-        labels = _labels_at(ranges, launches["thread"], times_ns)
+    def _join_launches(self, work: _Work, threads: Uint32s, times_ns: Int64s) -> Joined:
+        """Launches that follow each other between two edges of ranges are labelled as one."""
+        order = times_ns.argsort(kind="stable")
+        times_ns, threads, devices = times_ns[order], threads[order], work.devices[order]
+        self._unjoined += int(times_ns.searchsorted(self._ranges.forgotten, "right"))
+        ranges = self._ranges.around(int(times_ns[0]), int(times_ns[-1]))
+        begins = run_starts(threads, devices)
+        edges = times_ns.searchsorted(np.concatenate([ranges["start_ns"], ranges["end_ns"] + 1]))
+        begins[edges[edges < len(begins)]] = True
+        firsts = begins.nonzero()[0]
+        counts = np.append(firsts[1:], len(order)) - firsts
+        durations_ns = np.add.reduceat(work.durations_ns.take(order), firsts)
+        labels = _labels_at(ranges, threads[firsts], times_ns[firsts])
         # A range inside another of the same name must not count the work twice.
         labels.sort(axis=1)
-        counts = labels != _NO_RANGE
-        counts[:, 1:] &= labels[:, 1:] != labels[:, :-1]
-        pieces = counts.nonzero()[0]
-        return Joined(work["device"][pieces], labels[counts], work["duration_ns"][pieces])
+        applies = labels != _NO_RANGE
+        applies[:, 1:] &= labels[:, 1:] != labels[:, :-1]
+        pieces = applies.nonzero()[0]
+        devices = devices[firsts[pieces]]
+        return Joined(devices, labels[applies], counts[pieces], durations_ns[pieces])
 
 
-def _labels_at(ranges: Rows, threads: NDArray[Any], times_ns: Int64s) -> NDArray[np.int16]:
-    """A row for each launch and a column for each slot: the label of the range that was open."""
+def _labels_at(ranges: Rows, threads: Uint32s, times_ns: Int64s) -> NDArray[np.int16]:
+    """A row for each launch and a column for each slot: the label of the range that was open.
+
+    A slot's ranges never overlap, but an open one comes many times: the longest counts.
+    """
     labels = np.full((len(threads), int(ranges["slot"].max(initial=0)) + 1), _NO_RANGE, np.int16)
-    launches_by_thread = dict(_groups(threads))
-    for key, members in _groups(ranges["thread"] * MAX_SLOTS + ranges["slot"]):
-        thread, slot = divmod(key, MAX_SLOTS)
-        launches = launches_by_thread.get(thread)
-        if launches is not None:
-            labels[launches, slot] = _labels_in_slot(ranges.take(members), times_ns[launches])
+    places = ranges["thread"] * MAX_SLOTS + ranges["slot"]
+    order = np.lexsort((ranges["end_ns"], ranges["start_ns"], places))
+    ranges, places = ranges.take(order), places.take(order)
+    starts, ends, names = ranges["start_ns"], ranges["end_ns"], ranges["label"]
+    launches_by_thread = {thread: where for (thread,), where in groups(threads)}
+    for first, end in pairwise([*run_starts(places).nonzero()[0].tolist(), len(places)]):
+        thread, slot = divmod(int(places[first]), MAX_SLOTS)
+        if (launches := launches_by_thread.get(thread)) is not None:
+            own_ns = times_ns[launches]
+            latest = starts[first:end].searchsorted(own_ns, "right") + (first - 1)
+            inside = (latest >= first) & (own_ns <= ends[latest])
+            labels[launches[inside], slot] = names[latest[inside]]
     return labels
-
-
-def _labels_in_slot(ranges: Rows, times_ns: Int64s) -> Int64s:
-    """A slot's ranges never overlap, but an open one comes many times: the longest counts."""
-    ranges = ranges.take(np.lexsort((ranges["end_ns"], ranges["start_ns"])))
-    latest = ranges["start_ns"].searchsorted(times_ns, "right") - 1
-    inside = (latest >= 0) & (times_ns <= ranges["end_ns"][latest])
-    return np.where(inside, ranges["label"][latest], _NO_RANGE)
-
-
-def _groups(keys: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.intp]]]:
-    """Each key, and where it occurs."""
-    order = keys.argsort(kind="stable")
-    distinct, firsts = np.unique(keys[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False)

@@ -1,8 +1,10 @@
 """The range view: the capped names of a run's NVTX ranges, and sums under those names."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucollect.collector.aggregator.arrays import sums_by_id
 from gpucollect.collector.records import MAX_TABLE_ID, Int64s, Rows
@@ -28,10 +30,15 @@ class RangeNames:
         found: Int64s = labels[ids]
         return found
 
-    def sums(self, labels: Int64s, durations_ns: Int64s) -> Iterator[RangeSum]:
-        columns = (column.tolist() for column in sums_by_id(labels, durations_ns))
-        for label, count, total_ns in zip(*columns, strict=True):
-            yield RangeSum(self._texts[label], count, total_ns)
+    def sums(
+        self, labels: NDArray[Any], durations_ns: Int64s, counts: Int64s | None = None
+    ) -> Iterator[tuple[str, int, int]]:
+        """Each name, with a count and a time. Without `counts`, an entry counts once."""
+        present, totals, times_ns = sums_by_id(labels, durations_ns)
+        if counts is not None:
+            totals = sums_by_id(labels, counts)[2]
+        names = [self._texts[label] for label in present.tolist()]
+        return zip(names, totals.tolist(), times_ns.tolist(), strict=True)
 
     def _label(self, name: str | None) -> int:
         name = name[:MAX_RANGE_NAME_LENGTH] if name else OTHER_RANGES
@@ -45,12 +52,11 @@ class RangeSums:
     """Counts and times by range name."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, RangeSum] = {}
+        self._sums: dict[str, tuple[int, int]] = {}
 
-    def add(self, more: RangeSum) -> None:
-        known = self._sums.get(more.name, RangeSum(more.name, 0, 0))
-        count, total_ns = known.count + more.count, known.total_ns + more.total_ns
-        self._sums[more.name] = RangeSum(more.name, count, total_ns)
+    def add(self, name: str, count: int, time_ns: int) -> None:
+        known_count, known_ns = self._sums.get(name, (0, 0))
+        self._sums[name] = (known_count + count, known_ns + time_ns)
 
     def snapshot(self) -> tuple[RangeSum, ...]:
-        return tuple(self._sums[name] for name in sorted(self._sums))
+        return tuple(RangeSum(name, *self._sums[name]) for name in sorted(self._sums))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucollect.collector.aggregator.arrays import grown
 from gpucollect.collector.kernels.classifier import KernelClassifier
@@ -84,6 +85,13 @@ class ShapeTable:
         self.kernel_ids[ids] = kernels[:, 0]
         self.is_communication[ids] = kernels[:, 1]
         self.revision += 1
+
+    def ids_of(self, kernels: Rows) -> NDArray[np.uint32]:
+        """The shape of each kernel row, as an index into the tables."""
+        ids: NDArray[np.uint32] = kernels["shape"].copy()
+        if ids.max() >= len(self.rows):
+            ids[ids >= len(self.rows)] = UNNAMED
+        return ids
 
     def _make_room(self, length: int) -> None:
         known = len(self.rows)

@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import selected, sums_by_id
+from gpucollect.collector.aggregator.arrays import groups, sums_by_id
+from gpucollect.collector.aggregator.calls import Calls
 from gpucollect.collector.aggregator.collectives.rows import op_of
 from gpucollect.collector.aggregator.collectives.view import StreamCollectives
 from gpucollect.collector.aggregator.gpus import Gpu, GpuDirectory
@@ -24,7 +25,7 @@ from gpucollect.collector.aggregator.symptoms.watch import Watch
 from gpucollect.collector.aggregator.valid_rows import TimedRows, valid_rows
 from gpucollect.collector.kernels.short_names import short_name
 from gpucollect.collector.messages import Heartbeat, Message, Process
-from gpucollect.collector.records import LAYOUTS, MAX_TABLE_ID, MAX_TIME_NS, Int64s, Kind, Rows
+from gpucollect.collector.records import LAYOUTS, MAX_TIME_NS, Int64s, Kind, Rows
 from gpucollect.collector.report import State
 
 _SAMPLE_READERS = {
@@ -130,9 +131,9 @@ class Stream:
         self._steady.beat(self._time_ns, heartbeat.elapsed_ns)
         self.run.clock.beat(self.id, self._steady.of(self._time_ns))
         if not self._intake.hold_heartbeat(heartbeat):
-            self._close_round()
+            self._close_round(self._intake.is_steady)
 
-    def _close_round(self) -> None:
+    def _close_round(self, is_steady: bool = False) -> None:
         heartbeat = self._intake.take_heartbeat()
         if heartbeat is None:
             return
@@ -141,7 +142,7 @@ class Stream:
         self._book()
         self._join_ranges()
         self.run.settle()
-        self._join_collectives()
+        self._join_collectives(can_wait=is_steady)
         self._ledger.down = heartbeat.down
         self._ledger.traces_migrations |= heartbeat.traces_migrations
         if heartbeat.cpu_ns is not None:
@@ -175,6 +176,8 @@ class Stream:
                 continue
             timed = valid_rows(self._steady.corrected(rows, self._time_ns))
             self._ledger.invalid += len(rows) - len(timed.rows)
+            if not len(timed.rows):
+                continue
             if kind in WORK_KINDS:
                 for ordinal, part in timed.by_device():
                     work[ordinal][kind] = part
@@ -194,7 +197,7 @@ class Stream:
             self._ledger.invalid += sum(len(timed.rows) for timed in work.values())
             return
         for kind in sorted(work.keys() - {Kind.MIGRATION}):
-            self._range_join.add_work(work[kind])
+            self._range_join.add_work(ordinal, work[kind])
         if Kind.MEMCPY in work and self._collectives.copy_engine is not None:
             lane.books_copy_traffic = False
             self._collectives.copy_engine.add_copies(work[Kind.MEMCPY].rows)
@@ -207,44 +210,42 @@ class Stream:
             times.observed_ns += times.span_ns - span_ns
 
     def _book_calls(self, timed: TimedRows) -> None:
-        self._collectives.add_api_calls(timed.rows)
-        self._watch.add_calls(timed)
-        ids = np.minimum(timed.rows["name"], MAX_TABLE_ID + 1)
-        columns = (column.tolist() for column in sums_by_id(ids, timed.durations_ns))
+        calls = Calls.of(timed)
+        self._collectives.add_api_calls(calls)
+        self._watch.add_calls(calls)
+        columns = (column.tolist() for column in sums_by_id(calls.names, timed.durations_ns))
         idle_ids = []
         for name_id, count, time_ns in zip(*columns, strict=True):
             name = short_name(self._shapes.names.get(name_id) or "unknown")
             self._ledger.add_calls(name, count, time_ns)
-            idle_ids += [name_id] if self.process.imported and starts_no_work(name) else []
-        is_idle = np.isin(ids, idle_ids) if idle_ids else None
-        self._range_join.add_calls(
-            timed.rows if is_idle is None else selected(timed.rows, ~is_idle)
-        )
+            if self.process.imported and starts_no_work(name):
+                idle_ids.append(name_id)
+        if idle_ids:
+            calls = calls.at(np.isin(calls.names, idle_ids, invert=True))
+        self._range_join.add_calls(calls)
 
     def _book_ranges(self, timed: TimedRows) -> None:
-        if not len(timed.rows):
-            return
         labels = self.run.range_names.labels_of(timed.rows, self._shapes.names)
         self._range_join.add_ranges(timed.rows, labels)
         self._watch.add_ranges(timed.rows)
         closed = timed.rows["is_open"] == 0
         for each in self.run.range_names.sums(labels[closed], timed.durations_ns[closed]):
-            self._ledger.ranges.add(each)
+            self._ledger.ranges.add(*each)
 
     def _join_ranges(self, is_last: bool = False) -> None:
         joined = self._range_join.join(is_last)
         self._ledger.unjoined += self._range_join.take_unjoined()
         if joined is None:
             return
-        for ordinal in np.bincount(joined.devices).nonzero()[0].tolist():
-            own = joined.devices == ordinal
+        for (ordinal,), own in groups(joined.devices):
             if lane := self._lane(ordinal):
-                for each in self.run.range_names.sums(joined.labels[own], joined.durations_ns[own]):
-                    lane.sums.ranges.add(each)
+                columns = joined.labels[own], joined.durations_ns[own], joined.counts[own]
+                for each in self.run.range_names.sums(*columns):
+                    lane.sums.ranges.add(*each)
 
-    def _join_collectives(self, is_last: bool = False) -> None:
+    def _join_collectives(self, is_last: bool = False, can_wait: bool = False) -> None:
         now_ns = self._steady.of(self._time_ns)
-        for copies, communicator in self._collectives.beat(now_ns, is_last):
+        for copies, communicator in self._collectives.beat(now_ns, is_last, can_wait):
             if lane := self._lane(copies.device):
                 op = op_of(copies.op).name.lower()
                 lane.book_copy_traffic(copies.rows, self._buckets(copies.rows), communicator, op)

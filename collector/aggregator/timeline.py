@@ -10,7 +10,8 @@ EXACT_NS = 5 * 10**9
 EXACT_SPANS = 1 << 17
 REMEMBERED_NS = 30 * 60 * 10**9
 
-_SETTLE_STEP_NS = 10**9
+_SETTLE_STEP_NS = 4 * 10**9
+_MAX_SPANS = EXACT_SPANS * 3 // 2
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Timeline:
 
     def _bound_memory(self) -> None:
         for track in self._tracks():
-            if len(track.recent) > 2 * EXACT_SPANS:
+            if len(track.recent) > _MAX_SPANS:
                 self._settle(track.recent.start_of_last(EXACT_SPANS))
 
     def _settle(self, horizon_ns: int) -> None:

@@ -30,7 +30,7 @@ class TimedRows(NamedTuple):
 
     def by_device(self) -> Iterator[tuple[int, "TimedRows"]]:
         devices = self.rows["device"]
-        if len(devices) and (devices == devices[0]).all():
+        if not np.count_nonzero(devices != devices[0]):
             yield int(devices[0]), self
             return
         for device in np.unique(devices).tolist():

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gpucollect.collector.aggregator.arrays import groups
 from gpucollect.collector.aggregator.collectives.launch_join import MAX_GAP_NS
-from gpucollect.collector.aggregator.collectives.rows import groups
 from gpucollect.collector.records import UNKNOWN, Int64s, Rows, has_valid_times
 
 

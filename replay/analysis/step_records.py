@@ -1,7 +1,7 @@
 """Brings the steps that a report found together with the records around them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -71,4 +71,4 @@ def _near(recordings: Sequence[Recording], first_ns: int, last_ns: int) -> Itera
             yield message
         else:
             shapes = tuple(each for each in message.sections if each.kind == Kind.SHAPE)
-            yield replace(message, sections=shapes)
+            yield Message(message.header, shapes)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpucollect.collector.aggregator.arrays import groups, run_starts
 from gpucollect.collector.aggregator.collectives import rows as collective
 from gpucollect.collector.aggregator.collectives.roster import Member
 from gpucollect.collector.aggregator.collectives.sums import CollectiveSums
@@ -17,7 +18,7 @@ def book_bandwidth(
 
     A kernel that sends and receives counts its sends. One with other mixtures has no bandwidth.
     """
-    firsts = np.append(0, (kernels[1:] != kernels[:-1]).nonzero()[0] + 1)
+    firsts = run_starts(kernels).nonzero()[0]
     is_receive = rows["op"] == Op.RECV
     ops = np.where(is_receive, Op.SEND, rows["op"])
     sends = np.logical_or.reduceat(~is_receive, firsts)
@@ -31,7 +32,7 @@ def book_bandwidth(
     times_ns = durations_ns[firsts][usable]
     kernel_ops = np.where(sends, ops[firsts], Op.RECV)[usable]
     classes = np.searchsorted(SIZE_CLASS_STARTS, totals, "right")
-    for (code, size_class), where in collective.groups(kernel_ops, classes):
+    for (code, size_class), where in groups(kernel_ops, classes):
         op = collective.op_of(code)
         if op in (Op.UNKNOWN, Op.BARRIER) or not (member.size or op in (Op.SEND, Op.RECV)):
             continue

@@ -1,13 +1,15 @@
 """Finds the copies that a copy-engine collective made: those its thread asked for meanwhile."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from gpucollect.collector.aggregator.collectives.rows import groups
-from gpucollect.collector.aggregator.recent_rows import RecentRows
-from gpucollect.collector.records import API_CALL, COLLECTIVE, MEMCPY, Int64s, Rows
+from gpucollect.collector.aggregator.arrays import groups, last_positions
+from gpucollect.collector.aggregator.calls import Calls, RecentCalls
+from gpucollect.collector.aggregator.recent import RecentRows
+from gpucollect.collector.records import COLLECTIVE, MEMCPY, Int64s, Rows
 
 _MAX_CALLS = 1 << 17
 _MAX_COLLECTIVES = 1 << 14
@@ -29,19 +31,17 @@ class CopyEngineJoin:
     """Each copy comes out exactly once, so its bytes can never enter the matrix twice."""
 
     def __init__(self) -> None:
-        self._calls = RecentRows(API_CALL, _MAX_CALLS)
+        self._calls = RecentCalls(attrgetter("correlations"), _MAX_CALLS)
         self._collectives = RecentRows(COLLECTIVE, _MAX_COLLECTIVES)
         self._waiting: Rows = np.empty(0, MEMCPY)
         self._ages: Int64s = np.empty(0, np.int64)
 
-    def add_calls(self, rows: Rows) -> None:
-        if len(rows):
-            self._calls.add(rows, int(rows["correlation"].min()), int(rows["correlation"].max()))
-            self._calls.trim()
+    def add_calls(self, calls: Calls) -> None:
+        self._calls.add(calls)
+        self._calls.trim()
 
     def add_collectives(self, rows: Rows) -> None:
-        self._collectives.add(rows, int(rows["start_ns"].min()), int(rows["end_ns"].max()))
-        self._collectives.trim()
+        self._collectives.add(rows)
 
     def add_copies(self, rows: Rows) -> None:
         self._waiting = np.concatenate([self._waiting, rows])
@@ -65,18 +65,17 @@ class CopyEngineJoin:
         ops = np.zeros(len(copies), np.int64)
         wanted = copies["correlation"]
         calls = self._calls.around(int(wanted.min()), int(wanted.max()))
-        if not len(calls):
-            return np.zeros(len(copies), bool), communicators, ops
-        calls = calls.take(calls["correlation"].argsort(kind="stable"))
-        calls = calls.take(calls["correlation"].searchsorted(wanted, "right") - 1)
-        has_call = calls["correlation"] == wanted
-        times_ns = calls["start_ns"] + (calls["end_ns"] - calls["start_ns"]) // 2
+        positions = last_positions(calls.correlations, wanted)
+        has_call = positions >= 0
+        if not has_call.any():
+            return has_call, communicators, ops
+        times_ns, threads = calls.middles_ns(positions), calls.threads[positions]
         spans = self._collectives.around(int(times_ns.min()), int(times_ns.max()))
         for (thread,), where in groups(spans["thread"]):
             own = spans.take(where[spans["start_ns"][where].argsort(kind="stable")])
             latest = own.take(own["start_ns"].searchsorted(times_ns, "right") - 1)
             inside = (latest["start_ns"] <= times_ns) & (times_ns <= latest["end_ns"])
-            inside &= has_call & (calls["thread"] == thread)
+            inside &= has_call & (threads == thread)
             communicators[inside] = latest["communicator"][inside]
             ops[inside] = latest["op"][inside]
         return has_call, communicators, ops

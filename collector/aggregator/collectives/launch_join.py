@@ -3,22 +3,27 @@
 Calls, launches and kernels come in any order, except that one thread's launches keep theirs.
 """
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import selected
-from gpucollect.collector.aggregator.collectives.rows import groups
-from gpucollect.collector.aggregator.recent_rows import RecentRows
-from gpucollect.collector.records import API_CALL, COLLECTIVE, Int64s, Rows
+from gpucollect.collector.aggregator.arrays import groups, grown, is_sorted, joined_rows, selected
+from gpucollect.collector.aggregator.calls import Calls, RecentCalls
+from gpucollect.collector.messages import Name
+from gpucollect.collector.records import COLLECTIVE, MAX_TIME_NS, Int64s, Rows
 
 MAX_GAP_NS = 50_000_000
 """NCCL reports a call within microseconds of its launch. This allows for a preempted thread."""
 
-_MAX_LAUNCHES = 1 << 18
-# Past a heartbeat, only a call that was still on its way needs them.
-_KEPT_LAUNCHES = 1 << 15
+_LAUNCH_CALLS = ("cuLaunchKernel", "cudaLaunchKernel", "__cudaLaunchKernel")
+_MAX_API_CALLS = 1 << 18
+# Past a heartbeat, only a collective that was still on its way needs them.
+_KEPT_API_CALLS = 1 << 16
+_BEATS_AT_ONCE = 4
+_ROWS_AT_ONCE = 1 << 12
 _MAX_WAITING = 1 << 15
 _BEATS_FOR_LAUNCH = 10
 _BEATS_FOR_CALL = 50
@@ -43,9 +48,8 @@ class _Waiting:
 
     def add(self, rows: Rows, beat: int) -> None:
         if len(rows):
-            both = np.frombuffer(self.rows.tobytes() + rows.tobytes(), COLLECTIVE)
-            self.rows = both[-_MAX_WAITING:]
-            self.beats = np.append(self.beats, np.full(len(rows), beat))[-_MAX_WAITING:]
+            self.rows = joined_rows([self.rows, rows], COLLECTIVE)[-_MAX_WAITING:]
+            self.beats = np.concatenate([self.beats, np.full(len(rows), beat)])[-_MAX_WAITING:]
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         self.rows, self.beats = selected(self.rows, wanted), self.beats[wanted]
@@ -55,21 +59,27 @@ class LaunchJoin:
     """Of one stream. Where the join is not certain, there is none."""
 
     def __init__(self) -> None:
-        self._launches = RecentRows(API_CALL, _KEPT_LAUNCHES)
+        self._api_calls = RecentCalls(attrgetter("starts"), _KEPT_API_CALLS)
+        self._is_launch = np.zeros(1, bool)
         self._for_launch = _Waiting()
         self._for_kernel = _Waiting()
         self._kernels: Rows = np.empty(0, _KERNEL)
         self._beat = 0
 
-    def add_launches(self, rows: Rows) -> None:
-        if len(rows):
-            starts_ns = rows["start_ns"].copy()
-            self._launches.add(rows, int(starts_ns.min()), int(starts_ns.max()))
-            self._launches.trim(_MAX_LAUNCHES)
+    def define_names(self, names: Iterable[Name]) -> None:
+        for name_id, text in names:
+            if text.startswith(_LAUNCH_CALLS):
+                self._is_launch = grown(self._is_launch, name_id + 2)
+                self._is_launch[name_id] = True
+
+    def add_api_calls(self, calls: Calls) -> None:
+        self._api_calls.add(calls)
+        self._api_calls.trim(_MAX_API_CALLS)
 
     def add_calls(self, rows: Rows) -> None:
         is_known = rows["correlation"] != 0
-        self._for_kernel.add(selected(rows, is_known), self._beat)
+        if np.count_nonzero(is_known):
+            self._for_kernel.add(selected(rows, is_known), self._beat)
         self._for_launch.add(selected(rows, ~is_known & (rows["thread"] != 0)), self._beat)
 
     def add_kernels(self, rows: Rows) -> None:
@@ -78,45 +88,45 @@ class LaunchJoin:
         for name in ("correlation", "start_ns", "end_ns"):
             kernels[name] = rows[name]
         kernels["beat"] = self._beat
-        both = np.frombuffer(self._kernels.tobytes() + kernels.tobytes(), _KERNEL)
-        self._kernels = both[-_MAX_WAITING:]
+        self._kernels = joined_rows([self._kernels, kernels], _KERNEL)[-_MAX_WAITING:]
 
     def doubt(self) -> None:
         """Records were lost, and with them perhaps a launch, or one of a kernel's calls."""
         for waiting in (self._for_launch, self._for_kernel):
             waiting.keep(np.zeros(len(waiting.rows), bool))
 
-    def join(self, is_last: bool) -> Joined | None:
-        """Call at each heartbeat."""
-        if len(self._for_launch.rows):
+    def join(self, is_last: bool, can_wait: bool) -> Joined | None:
+        """Call at each heartbeat. Few rows cost as much as many, so they gather if they can."""
+        rows = len(self._for_launch.rows) + len(self._for_kernel.rows) + len(self._kernels)
+        is_due = not can_wait or self._beat % _BEATS_AT_ONCE == 0 or rows > _ROWS_AT_ONCE
+        if len(self._for_launch.rows) and (is_due or self._api_calls.is_over):
             self._find_launches(is_last)
-        self._launches.trim()
+        self._api_calls.trim()
         joined = None
-        if len(self._for_kernel.rows) and len(self._kernels):
-            joined = self._find_kernels(is_last)
-        if len(self._kernels):
-            self._kernels = selected(
-                self._kernels, self._kernels["beat"] > self._beat - _BEATS_FOR_CALL
-            )
+        if is_due and len(self._kernels):
+            joined = self._find_kernels(is_last) if len(self._for_kernel.rows) else None
+            is_fresh = self._kernels["beat"] > self._beat - _BEATS_FOR_CALL
+            self._kernels = selected(self._kernels, is_fresh)
         self._beat += 1
         return joined
 
     def _find_launches(self, is_last: bool) -> None:
         """A launch is known to be the last before a call once a later one has come."""
         rows, beats = self._for_launch.rows.copy(), self._for_launch.beats
-        launches = self._launches.around(int(rows["start_ns"].min()) - MAX_GAP_NS, 1 << 62)
+        calls = self._api_calls.around(int(rows["start_ns"].min()) - MAX_GAP_NS, MAX_TIME_NS)
+        if not is_sorted(calls.starts):
+            calls = calls.at(calls.starts.argsort(kind="stable"))
+        is_launch = self._is_launch.take(calls.names, mode="clip")
         is_decided = (beats <= self._beat - _BEATS_FOR_LAUNCH) | is_last
         for (thread,), where in groups(rows["thread"]):
-            own = (launches["thread"] == thread).nonzero()[0]
+            own = (is_launch & (calls.threads == thread)).nonzero()[0]
             if not len(own):
                 continue
-            starts_ns = launches["start_ns"][own]
-            order = starts_ns.argsort(kind="stable")
             times_ns = rows["start_ns"][where]
-            earlier = starts_ns[order].searchsorted(times_ns, "right")
-            last = launches.take(own[order[earlier - 1]])
-            is_close = (earlier > 0) & (times_ns - last["end_ns"] <= MAX_GAP_NS)
-            rows["correlation"][where] = np.where(is_close, last["correlation"], 0)
+            earlier = own.searchsorted(calls.starts.searchsorted(times_ns, "right"))
+            last = own[earlier - 1]
+            is_close = (earlier > 0) & (times_ns - calls.ends[last] <= MAX_GAP_NS)
+            rows["correlation"][where] = calls.correlations[last] * is_close
             is_decided[where] |= earlier < len(own)
         found = is_decided & (rows["correlation"] != 0)
         self._for_kernel.add(selected(rows, found), self._beat - 1)
@@ -130,12 +140,15 @@ class LaunchJoin:
         matches = kernels["correlation"].searchsorted(wanted, "right") - first
         # The calls of one kernel may be split between two heartbeats.
         is_due = (matches > 0) & ((waiting.beats < self._beat) | is_last)
-        is_due = np.isin(wanted, wanted[is_due]) if is_due.any() else is_due
+        is_taken = np.zeros(len(kernels) + 1, bool)
+        is_taken[first[is_due]] = True
+        is_due = (matches > 0) & is_taken[first]
         # Several kernels under one correlation are a graph's, and none of them is the call's.
         chosen = (is_due & (matches == 1)).nonzero()[0]
         chosen = chosen[wanted[chosen].argsort(kind="stable")]
         rows, times = waiting.rows.take(chosen), kernels.take(first[chosen])
-        self._kernels = selected(kernels, ~np.isin(kernels["correlation"], wanted[is_due]))
+        first_of_kernel = kernels["correlation"].searchsorted(kernels["correlation"])
+        self._kernels = selected(kernels, ~is_taken[first_of_kernel])
         waiting.keep(~is_due & (waiting.beats > self._beat - _BEATS_FOR_KERNEL))
         if not len(rows):
             return None

@@ -25,7 +25,7 @@ class Progress:
         self._heard.add(op)
         latest = np.array([sequences[-_REMEMBERED_CALLS:], times_ns[-_REMEMBERED_CALLS:]])
         if op in self._latest:
-            latest = np.hstack([self._latest[op], latest])[:, -_REMEMBERED_CALLS:]
+            latest = np.concatenate([self._latest[op], latest], axis=1)[:, -_REMEMBERED_CALLS:]
         self._latest[op] = latest
 
     def expect_kernels(self, op: str, times_ns: Int64s) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from gpucollect.collector.aggregator.collectives.progress import Progress
@@ -34,10 +35,7 @@ class Member:
     @property
     def label(self) -> str:
         """Equal on all its ranks. A name alone is not enough: sibling groups share theirs."""
-        key = self.communicator.key
-        key = key[:_HASH_DIGITS_SHOWN] if _HASH.fullmatch(key) else key
-        parts = dict.fromkeys(each[:_MAX_NAME_LENGTH] for each in (self.communicator.name, key))
-        return ":".join(filter(None, parts)) or "unknown"
+        return _label(self.communicator.name, self.communicator.key)
 
     @property
     def size(self) -> int | None:
@@ -154,6 +152,13 @@ def ranks_in_largest(members: Iterable[Member]) -> dict[Gpu, int]:
     if len(claimants) != len(claims) or sum(claimants.values()) != len(claims):
         return {}
     return {gpu: min(ranks) for gpu, ranks in claims.items()}
+
+
+@lru_cache(maxsize=256)
+def _label(name: str, key: str) -> str:
+    key = key[:_HASH_DIGITS_SHOWN] if _HASH.fullmatch(key) else key
+    parts = dict.fromkeys(each[:_MAX_NAME_LENGTH] for each in (name, key))
+    return ":".join(filter(None, parts)) or "unknown"
 
 
 def _forget_oldest(table: dict[Any, Any]) -> None:

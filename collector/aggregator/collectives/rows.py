@@ -1,43 +1,55 @@
 """Arithmetic on arrays of collective rows."""
 
-from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucollect.collector.aggregator.arrays import grouping, selected
 from gpucollect.collector.aggregator.copies import MAX_BYTES
 from gpucollect.collector.nccl.operations import PER_RANK_OPS, Algorithm, Flag, Op
 from gpucollect.collector.records import UNKNOWN, Int64s, Rows
-from gpucollect.collector.report import Volume
 
-NO_CALL = Flag.TRANSFER | Flag.TIMING | Flag.CAPTURED
+NO_CALL = int(Flag.TRANSFER | Flag.TIMING | Flag.CAPTURED)
 
+_OPS = {each.value: each for each in Op}
 _IS_PER_RANK = np.isin(np.arange(256), PER_RANK_OPS)
 _IS_LAID_OUT = np.isin(np.arange(256), (Algorithm.RING, Algorithm.TREE))
 
 
-class Sizes(NamedTuple):
-    """The sizes of some calls, negative where unknown, with their sums."""
+class Sizes:
+    """The sizes of some calls, negative where unknown, in groups by a key.
 
-    each: Int64s
-    known_bytes: int
-    unsized: int
+    Sums are of all groups at once, since an all-to-all has one for each peer.
+    """
 
-    def times(self, multiple: Fraction) -> Volume:
-        """A negative multiple is an unknown one."""
-        count = len(self.each)
-        if multiple.numerator < 0:
-            return Volume(count, 0, count)
-        if multiple.denominator == 1:
-            return Volume(count, self.known_bytes * multiple.numerator, self.unsized)
-        return Volume(count, int(scaled(self.each[self.each >= 0], multiple).sum()), self.unsized)
+    def __init__(self, sizes: Int64s, *columns: NDArray[Any]) -> None:
+        order, self.keys, edges = grouping(*columns)
+        sizes = sizes[order]
+        self.counts = [end - first for first, end in pairwise(edges)]
+        self._firsts = np.array(edges[:-1])
+        self._known = np.maximum(sizes, 0)
+        self.unsized: list[int] = self._sums(sizes < 0)
+        self.bytes: list[int] = self._sums(self._known)
+        self._scaled: dict[tuple[int, int], list[int]] = {}
+
+    def bytes_times(self, multiple: Fraction, where: slice) -> list[int]:
+        numerator, denominator = multiple.numerator, multiple.denominator
+        if denominator == 1:
+            return [each * numerator for each in self.bytes[where]]
+        if (numerator, denominator) not in self._scaled:
+            self._scaled[numerator, denominator] = self._sums(scaled(self._known, multiple))
+        return self._scaled[numerator, denominator][where]
+
+    def _sums(self, values: NDArray[Any]) -> list[int]:
+        sums: list[int] = np.add.reduceat(values, self._firsts, dtype=np.int64).tolist()
+        return sums
 
 
 def op_of(code: int) -> Op:
-    return Op(code) if code <= max(Op) else Op.UNKNOWN
+    return _OPS.get(code, Op.UNKNOWN)
 
 
 def algorithm_of(code: int) -> Algorithm:
@@ -46,13 +58,12 @@ def algorithm_of(code: int) -> Algorithm:
 
 def without(rows: Rows, flags: int) -> Rows:
     unwanted = rows["flags"] & int(flags)
-    kept: Rows = rows[unwanted == 0] if unwanted.any() else rows
-    return kept
+    return selected(rows, unwanted == 0) if np.count_nonzero(unwanted) else rows
 
 
 def known_bytes(rows: Rows) -> Int64s:
     sizes = rows["bytes"]
-    return np.where((sizes >= 0) & (sizes <= MAX_BYTES), sizes, UNKNOWN)
+    return np.where(sizes.view(np.uint64) <= MAX_BYTES, sizes, UNKNOWN)
 
 
 def payloads(rows: Rows, ranks: int | None) -> Int64s:
@@ -77,35 +88,9 @@ def kernel_channels(rows: Rows) -> Int64s:
     """For each call, the channels of all the calls in its kernel. NCCL lays those end to end over
     its channels, and does not say where each begins."""
     channels = rows["channels"].astype(np.int64)
+    if not np.count_nonzero(rows["group"][1:] <= rows["group"][:-1]):
+        return channels
     shared = ((rows["group"] != 0) & _IS_LAID_OUT[rows["algorithm"]]).nonzero()[0]
     kernels = np.unique(rows["group"][shared], return_inverse=True)[1]
     channels[shared] = np.bincount(kernels, channels[shared])[kernels]
     return channels
-
-
-def groups(*columns: NDArray[Any]) -> Iterator[tuple[list[int], NDArray[np.intp]]]:
-    """Each combination of values, and the positions that have it, in their order."""
-    if len(columns[0]):
-        order, keys, edges = _sorted(columns)
-        for key, (first, end) in zip(keys, pairwise(edges), strict=True):
-            yield key, order[first:end]
-
-
-def grouped_sizes(sizes: Int64s, *columns: NDArray[Any]) -> Iterator[tuple[list[int], Sizes]]:
-    """Sums all groups at once, since an all-to-all has one for each peer."""
-    if len(sizes):
-        order, keys, edges = _sorted(columns)
-        sizes = sizes[order]
-        known = np.add.reduceat(np.maximum(sizes, 0), edges[:-1]).tolist()
-        unsized = np.add.reduceat(sizes < 0, edges[:-1], dtype=np.int64).tolist()
-        for key, (first, end), *sums in zip(keys, pairwise(edges), known, unsized, strict=True):
-            yield key, Sizes(sizes[first:end], *sums)
-
-
-def _sorted(columns: Sequence[NDArray[Any]]) -> tuple[NDArray[np.intp], list[list[int]], list[int]]:
-    """The order that brings equal keys together, those keys, and where each begins and ends."""
-    keys = np.array(columns, np.int64)
-    order = np.lexsort(keys)
-    keys = keys[:, order]
-    firsts = [0, *((keys[:, 1:] != keys[:, :-1]).any(axis=0).nonzero()[0] + 1).tolist()]
-    return order, keys[:, firsts].T.tolist(), [*firsts, len(order)]

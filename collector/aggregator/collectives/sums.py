@@ -78,7 +78,7 @@ class CollectiveSums:
 
     def add_kernels(self, ends_ns: Int64s) -> None:
         self._kernels += len(ends_ns)
-        self._fresh_ends_ns = np.append(self._fresh_ends_ns, ends_ns)[-_MAX_FRESH_KERNELS:]
+        self._fresh_ends_ns = np.concatenate([self._fresh_ends_ns, ends_ns])[-_MAX_FRESH_KERNELS:]
 
     def explain(self, now_ns: int) -> None:
         """Call at each heartbeat. A short kernel may come before its call, so it gets a moment."""

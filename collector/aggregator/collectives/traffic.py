@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import selected
 from gpucollect.collector.aggregator.collectives import rows as collective
 from gpucollect.collector.aggregator.collectives.roster import Member, Roster
 from gpucollect.collector.aggregator.collectives.sums import CollectiveSums
@@ -30,6 +30,7 @@ from gpucollect.collector.nccl.traffic import (
     unseated_shares,
 )
 from gpucollect.collector.records import UNKNOWN, Int64s, Rows
+from gpucollect.collector.report import Volume
 
 MECHANISM = "nccl"
 WAIT_NS = 3 * 10**9
@@ -43,6 +44,7 @@ _ANY_REMOTE = -2
 _PLACES: dict[int, int | str] = {UNKNOWN: UNKNOWN_PLACE, _ANY_REMOTE: REMOTE}
 _KEY_FIELDS = ("op", "algorithm", "protocol", "flags", "peer", "first_channel")
 _NO_TRAFFIC = int(Flag.ITEMISED | Flag.TIMING | Flag.CAPTURED)
+_RECV = int(Op.RECV)
 _TRANSFER = int(Flag.TRANSFER)
 _ONE = Fraction(1)
 
@@ -115,29 +117,44 @@ class Traffic:
     def _book(self, member: Member, sums: CollectiveSums, rows: Rows, buckets: Int64s) -> None:
         self._find_seat(member)
         label = sums.label(member.label)
-        calls = collective.without(rows, collective.NO_CALL)
-        payloads = collective.payloads(calls, member.size)
-        for (code,), sizes in collective.grouped_sizes(payloads, calls["op"]):
-            total = CallSum(len(sizes.each), sizes.known_bytes, sizes.unsized)
-            sums.add_calls(collective.op_of(code).name.lower(), total)
-        sends = (rows["op"] != Op.RECV) | (rows["flags"] & _TRANSFER != 0)
-        rows, buckets = selected(rows, sends), buckets[sends]
+        _book_calls(member, sums, collective.without(rows, collective.NO_CALL))
+        sends = ((rows["op"] != _RECV) | (rows["flags"] & _TRANSFER != 0)).nonzero()[0]
+        if not len(sends):
+            return
+        rows, buckets = rows.take(sends), buckets[sends]
         rows["peer"] = np.maximum(rows["peer"], UNKNOWN)
         if not _names_remote_ranks(member):
             is_far = ~np.isin(rows["peer"], [UNKNOWN, *self._peers_here(member)])
             rows["peer"][is_far & (rows["op"] == Op.SEND)] = _ANY_REMOTE
-        columns = (*(rows[name] for name in _KEY_FIELDS), collective.kernel_channels(rows), buckets)
-        legs: dict[tuple[int, ...], list[_Leg]] = {}
-        for key, sizes in collective.grouped_sizes(collective.known_bytes(rows), *columns):
-            kind, bucket = tuple(key[:-1]), key[-1]
-            if kind not in legs:
-                legs[kind] = list(self._legs(member, label, kind))
-            for route, multiple, framing in legs[kind]:
-                sums.matrix.add(route, bucket, sizes.times(multiple))
-                if framing:
-                    self.framing_bytes[route.src, route.dst] += sizes.times(framing).bytes
+        columns = (buckets, *(rows[name] for name in _KEY_FIELDS), collective.kernel_channels(rows))
+        sizes = collective.Sizes(collective.known_bytes(rows), *columns)
+        first = 0
+        for kind, keys in groupby(sizes.keys, lambda key: key[1:]):
+            own_buckets = [key[0] for key in keys]
+            where = slice(first, first := first + len(own_buckets))
+            for leg in self._legs(member, label, kind):
+                self._book_leg(sums, leg, own_buckets, sizes, where)
 
-    def _legs(self, member: Member, label: str, kind: tuple[int, ...]) -> Iterator[_Leg]:
+    def _book_leg(
+        self,
+        sums: CollectiveSums,
+        leg: _Leg,
+        buckets: list[int],
+        sizes: collective.Sizes,
+        where: slice,
+    ) -> None:
+        counts = sizes.counts[where]
+        if leg.payload.numerator < 0:
+            sent, unsized = [0] * len(counts), counts
+        else:
+            sent, unsized = sizes.bytes_times(leg.payload, where), sizes.unsized[where]
+        total = Volume(sum(counts), sum(sent), sum(unsized))
+        sums.matrix.add(leg.route, total, zip(buckets, counts, sent, unsized, strict=True))
+        if leg.framing and leg.framing.numerator > 0:
+            framing_bytes = sum(sizes.bytes_times(leg.framing, where))
+            self.framing_bytes[leg.route.src, leg.route.dst] += framing_bytes
+
+    def _legs(self, member: Member, label: str, kind: list[int]) -> Iterator[_Leg]:
         code, algorithm, protocol, flags, peer, first_channel, channels = kind
         op = collective.op_of(code)
         call = Call(op, collective.algorithm_of(algorithm), peer, channels, first_channel)
@@ -203,6 +220,14 @@ class Traffic:
             return self._unplaced(fellow.process.rank)
         rank = self.roster.global_rank(member, peer) if _names_remote_ranks(member) else None
         return REMOTE, self._tenants.elsewhere(rank)
+
+
+def _book_calls(member: Member, sums: CollectiveSums, calls: Rows) -> None:
+    if len(calls):
+        sizes = collective.Sizes(collective.payloads(calls, member.size), calls["op"])
+        totals = zip(sizes.keys, sizes.counts, sizes.bytes, sizes.unsized, strict=True)
+        for (code,), *amounts in totals:
+            sums.add_calls(collective.op_of(code).name.lower(), CallSum(*amounts))
 
 
 def _names_remote_ranks(member: Member) -> bool:

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import grown, selected
+from gpucollect.collector.aggregator.arrays import groups, run_starts, selected
+from gpucollect.collector.aggregator.calls import Calls
 from gpucollect.collector.aggregator.collectives import rows as collective
 from gpucollect.collector.aggregator.collectives.bandwidth import book_bandwidth
 from gpucollect.collector.aggregator.collectives.copy_engine import Copies, CopyEngineJoin
@@ -20,7 +21,8 @@ from gpucollect.collector.records import Int64s, Rows
 
 _END_OF_TIME_NS = (1 << 63) - 1
 _MAX_BLIND_BEAT_NS = 10**9
-_LAUNCH_CALLS = ("cuLaunchKernel", "cudaLaunchKernel", "__cudaLaunchKernel")
+_COPY_ENGINE = int(Flag.COPY_ENGINE)
+_AS_COPIES = int(Flag.COPY_ENGINE | Flag.ITEMISED)
 
 
 class StreamCollectives:
@@ -37,14 +39,10 @@ class StreamCollectives:
         self._join = LaunchJoin()
         self._elapsed_ns = 0
         self._has_lost = False
-        self._is_launch = np.zeros(1, bool)
         self._sums: dict[Account, CollectiveSums] = {}
 
     def define_names(self, names: Iterable[Name]) -> None:
-        for name_id, text in names:
-            if text.startswith(_LAUNCH_CALLS):
-                self._is_launch = grown(self._is_launch, name_id + 2)
-                self._is_launch[name_id] = True
+        self._join.define_names(names)
 
     def describe(self, communicator: Communicator) -> Member:
         """An id that comes again with another key or rank is a new communicator."""
@@ -69,28 +67,23 @@ class StreamCollectives:
 
     def add_rows(self, rows: Rows, buckets: Int64s) -> None:
         self.note_progress()
-        for (communicator,), where in collective.groups(rows["communicator"]):
+        flags = int(np.bitwise_or.reduce(rows["flags"]))
+        for (communicator,), where in groups(rows["communicator"]):
             member = self._members.get(communicator) or self.describe(Communicator(communicator))
             own, sums = rows.take(where), self._sums_of(member)
             self._run.traffic.book(member, sums, own, buckets[where])
-            self._count(member, sums, own)
-            timings = own[own["flags"] & int(Flag.TIMING) != 0]
-            if len(timings):
-                durations_ns = timings["end_ns"] - timings["start_ns"]
-                self._book_timed(member, timings, np.arange(len(timings)), durations_ns)
-        self._join.add_calls(collective.without(rows, collective.NO_CALL | Flag.COPY_ENGINE))
-        as_copies = int(Flag.COPY_ENGINE | Flag.ITEMISED)
-        copying = rows[rows["flags"] & as_copies == as_copies]
-        if len(copying):
-            self.copy_engine = self.copy_engine or CopyEngineJoin()
-            self.copy_engine.add_collectives(copying)
+            self._count(member, sums, collective.without(own, collective.NO_CALL))
+            if flags & collective.NO_CALL:
+                self._book_no_calls(member, sums, own)
+        self._join.add_calls(collective.without(rows, collective.NO_CALL | _COPY_ENGINE))
+        if flags & _COPY_ENGINE:
+            self._note_copying(selected(rows, rows["flags"] & _AS_COPIES == _AS_COPIES))
 
-    def add_api_calls(self, rows: Rows) -> None:
+    def add_api_calls(self, calls: Calls) -> None:
         if self._members and not self._process.imported:
-            is_launch = self._is_launch.take(rows["name"], mode="clip")
-            self._join.add_launches(selected(rows, is_launch))
+            self._join.add_api_calls(calls)
         if self.copy_engine is not None:
-            self.copy_engine.add_calls(rows)
+            self.copy_engine.add_calls(calls)
 
     def add_kernels(self, account: Account, rows: Rows, kernel_ids: Int64s) -> None:
         """Communication kernels, whether or not any call explains them."""
@@ -127,9 +120,11 @@ class StreamCollectives:
             sums.may_lack_kernels |= bool(heartbeat.paused_ns or heartbeat.down)
             sums.history.mark(now_ns, sums.lateness.copy)
 
-    def beat(self, now_ns: int, is_last: bool) -> Iterator[tuple[Copies, str | None]]:
+    def beat(
+        self, now_ns: int, is_last: bool, can_wait: bool
+    ) -> Iterator[tuple[Copies, str | None]]:
         """Gives the copies that were held back, each with its communicator's label."""
-        if joined := self._join.join(is_last):
+        if joined := self._join.join(is_last, can_wait):
             self._book_joined(joined)
         for sums in self._sums.values():
             sums.explain(_END_OF_TIME_NS if is_last else now_ns)
@@ -137,21 +132,35 @@ class StreamCollectives:
             member = None if copies.communicator is None else self._members.get(copies.communicator)
             yield copies, self._sums_of(member).label(member.label) if member else None
 
-    def _count(self, member: Member, sums: CollectiveSums, rows: Rows) -> None:
+    def _note_copying(self, rows: Rows) -> None:
+        if len(rows):
+            self.copy_engine = self.copy_engine or CopyEngineJoin()
+            self.copy_engine.add_collectives(rows)
+
+    def _book_no_calls(self, member: Member, sums: CollectiveSums, rows: Rows) -> None:
         sums.captured += int(np.count_nonzero(rows["flags"] & int(Flag.CAPTURED)))
-        calls = collective.without(rows, collective.NO_CALL)
-        joinable = (calls["thread"] != 0) & (calls["flags"] & int(Flag.COPY_ENGINE) == 0)
-        for (code,), where in collective.groups(calls["op"]):
+        timings = selected(rows, rows["flags"] & int(Flag.TIMING) != 0)
+        if len(timings):
+            durations_ns = timings["end_ns"] - timings["start_ns"]
+            self._book_timed(member, timings, np.arange(len(timings)), durations_ns)
+
+    def _count(self, member: Member, sums: CollectiveSums, calls: Rows) -> None:
+        has_kernel = calls["flags"] & _COPY_ENGINE == 0
+        joinable = has_kernel & (calls["thread"] != 0)
+        for (code,), where in groups(calls["op"]):
             op = collective.op_of(code).name.lower()
             sequences, times_ns = calls["sequence"][where], calls["start_ns"][where]
             _raise_to(member.sequences, op, sequences)
             member.progress.enqueue(op, sequences, times_ns)
             member.progress.expect_kernels(op, times_ns[joinable[where]])
-        groups = collective.without(calls, Flag.COPY_ENGINE)["group"]
-        named = np.unique(groups[groups != 0])
-        is_continued = len(named) > 0 and named[0] == member.last_group
-        sums.launches += int(np.count_nonzero(groups == 0)) + len(named) - int(is_continued)
-        member.last_group = int(named[-1]) if len(named) else member.last_group
+        ids = calls["group"][has_kernel]
+        grouped = ids[ids != 0]
+        sums.launches += len(ids) - len(grouped)
+        if len(grouped):
+            grouped.sort()
+            is_continued = int(grouped[0]) == member.last_group
+            sums.launches += int(np.count_nonzero(run_starts(grouped))) - is_continued
+            member.last_group = int(grouped[-1])
 
     def _book_joined(self, joined: Joined) -> None:
         rows = joined.rows
@@ -159,7 +168,7 @@ class StreamCollectives:
         shared = rows["correlation"][rows["communicator"] != rows["communicator"][firsts]]
         usable = (rows["flags"] & int(Flag.GPU_TIMED) == 0) & ~np.isin(rows["correlation"], shared)
         durations_ns = joined.ends_ns - joined.starts_ns
-        for (communicator, is_usable), where in collective.groups(rows["communicator"], usable):
+        for (communicator, is_usable), where in groups(rows["communicator"], usable):
             if member := self._members.get(communicator):
                 own = rows.take(where)
                 self._complete(member, own)
@@ -172,7 +181,7 @@ class StreamCollectives:
         for each in self._members.values() if sums.may_lack_kernels else (member,):
             each.progress.settle(int(rows["start_ns"].max()))
         sums.may_lack_kernels = False
-        for (code,), where in collective.groups(rows["op"]):
+        for (code,), where in groups(rows["op"]):
             op = collective.op_of(code).name.lower()
             _raise_to(member.progress.completed, op, rows["sequence"][where])
 
@@ -183,7 +192,7 @@ class StreamCollectives:
         ranks = len(self._run.traffic.roster.fellows(member))
         # Calls that share a kernel are one wait.
         counts = (rows["sequence"] >= 0) & (np.diff(kernels, prepend=-1) != 0)
-        for (code, is_counted), where in collective.groups(rows["op"], counts):
+        for (code, is_counted), where in groups(rows["op"], counts):
             if is_counted and code in JOINT_OPS and ranks > 1:
                 numbered_ns = np.array([rows["sequence"][where], times_ns[where]])
                 self._run.waits.add((member.communicator.key, code), ranks, sums, numbered_ns)

@@ -2,11 +2,12 @@
 
 from collections import deque
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucollect.collector.aggregator.arrays import is_sorted
 from gpucollect.collector.aggregator.intervals import Spans, joined
 from gpucollect.collector.aggregator.shapes import ShapeTable
 from gpucollect.collector.aggregator.steps.period import MIN_PIECES, Period, Sequence, find_period
@@ -33,7 +34,7 @@ _STEPS_BETWEEN_REVIEWS = 2048
 class Chunk(NamedTuple):
     """Kernels in any order, and the starts of the copies from the host that came with them."""
 
-    shapes: Int64s
+    shapes: NDArray[np.uint32]
     spans: Spans
     uploads: Int64s
 
@@ -138,8 +139,7 @@ class InferredSteps:
         anchors = (each.spans.starts[is_anchor.take(each.shapes)] for each in chunks)
         self._anchors = np.sort(np.concatenate([self._anchors, *anchors]))
         for starts in (each.spans.starts for each in chunks if len(each.shapes)):
-            is_sorted = (starts[1:] >= starts[:-1]).all()
-            self._recent.append(starts if is_sorted else np.sort(starts, kind="stable"))
+            self._recent.append(starts if is_sorted(starts) else np.sort(starts, kind="stable"))
         if not self._recent:
             return
         # Streams deliver their records apart, so the latest steps wait for the rest of theirs.
@@ -189,7 +189,7 @@ class InferredSteps:
         shapes, (starts, ends), uploads = merged(self._window)
         order = (~self._shapes.is_communication).take(shapes).nonzero()[0]
         starts = starts.take(order)
-        if (starts[1:] < starts[:-1]).any():
+        if not is_sorted(starts):
             by_start = starts.argsort(kind="stable")
             order, starts = order.take(by_start), starts.take(by_start)
         ids = self._shapes.kernel_ids.take(shapes.take(order))
@@ -206,6 +206,6 @@ def merged(chunks: list[Chunk]) -> Chunk:
     return Chunk(shapes, joined([each.spans for each in chunks]), uploads)
 
 
-def _joined(parts: list[Int64s]) -> Int64s:
+def _joined(parts: list[NDArray[Any]]) -> NDArray[Any]:
     parts = [each for each in parts if len(each)] or [np.empty(0, np.int64)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

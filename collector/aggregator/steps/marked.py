@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from gpucollect.collector.aggregator.arrays import groups, selected
 from gpucollect.collector.aggregator.intervals import Spans
 from gpucollect.collector.records import Rows
 
@@ -47,19 +48,18 @@ class MarkedSteps:
         return self._chosen[1] if self._chosen else None
 
     def add(self, rows: Rows, names: Mapping[int, str]) -> None:
-        ids = np.unique(rows["name"]).tolist()
-        found = {each: step_name(names.get(each, "")[:_MAX_NAME_LENGTH]) for each in ids}
-        steps = {each: name for each, name in found.items() if name}
+        closed = selected(rows, rows["is_open"] == 0)
+        found = (
+            (step_name(names.get(name_id, "")[:_MAX_NAME_LENGTH]), where)
+            for (name_id,), where in groups(closed["name"])
+        )
+        steps = [(name, where) for name, where in found if name]
         if not steps:
             return
-        rows = rows[np.isin(rows["name"], list(steps)) & (rows["is_open"] == 0)]
-        if not len(rows):
-            return
-        best = min(steps[each] for each in np.unique(rows["name"]).tolist())
+        best = min(name for name, _ in steps)
         if self._chosen is None or best[0] < self._chosen[0]:
             self._chosen, self._rows, self._end_ns, self._follows_on = best, [], 0, False
-        chosen = [each for each, name in steps.items() if name == self._chosen]
-        self._rows.append(rows[np.isin(rows["name"], chosen)])
+        self._rows += [closed.take(where) for name, where in steps if name == self._chosen]
 
     def take(self, is_last: bool) -> Spans:
         """The steps that have ended since the last call."""

@@ -9,12 +9,13 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import sums_by_id
+from gpucollect.collector.aggregator.arrays import last_positions, sums_by_id
+from gpucollect.collector.aggregator.calls import Calls, Uint32s
 from gpucollect.collector.aggregator.intervals import Spans
 from gpucollect.collector.aggregator.symptoms.history import Tally
 from gpucollect.collector.findings.evidence import Wait
 from gpucollect.collector.kernels.short_names import short_name
-from gpucollect.collector.records import MAX_TABLE_ID, Int64s, Rows
+from gpucollect.collector.records import Int64s
 
 MIN_STALL_NS = 1_000_000
 MAX_LAUNCH_GAP_NS = 2_000_000
@@ -38,22 +39,23 @@ class Gaps:
     """Idle time in order, the correlation of the work after each gap, and sorted upload starts."""
 
     spans: Spans
-    correlations: Int64s
+    correlations: Uint32s
     uploads: Int64s
 
 
-def attribute(gaps: Gaps, calls: Rows, names: Mapping[int, str]) -> Tally:
+def attribute(gaps: Gaps, calls: Calls, names: Mapping[int, str]) -> Tally:
     """A gap whose work was launched in time, or by a call that is unknown, has no cause."""
     tally = Tally()
-    if not len(calls) or not len(gaps.correlations):
+    if not len(calls.starts) or not len(gaps.correlations):
         return tally
-    launched_ns, is_known = _launch_times(gaps.correlations, calls)
+    launches = last_positions(calls.correlations, gaps.correlations)
+    launched_ns, is_known = calls.starts.take(launches), (launches >= 0) & (gaps.correlations != 0)
     starts, ends = gaps.spans
     is_late = is_known & (launched_ns > starts - _LAUNCH_LATENCY_NS) & (launched_ns <= ends)
-    name_ids = np.minimum(calls["name"], MAX_TABLE_ID + 1).astype(np.intp)
+    name_ids = calls.names.astype(np.intp)
     roles = _roles(name_ids, names)
     # Some drivers do not record the kernels of a graph: the GPU was not idle.
-    graphs_ns = np.sort(calls["start_ns"][roles & _Role.LAUNCHES_GRAPH > 0])
+    graphs_ns = np.sort(calls.starts[roles & _Role.LAUNCHES_GRAPH.value > 0])
     if len(graphs_ns):
         is_late &= graphs_ns.searchsorted(launched_ns) <= graphs_ns.searchsorted(starts)
     late = is_late.nonzero()[0]
@@ -62,13 +64,13 @@ def attribute(gaps: Gaps, calls: Rows, names: Mapping[int, str]) -> Tally:
     away_ns = launched_ns - starts
     is_input = away_ns >= MIN_STALL_NS
     long = is_input.nonzero()[0]
-    allocations = calls.take((roles & _Role.ALLOCATES).nonzero()[0])
+    allocations = calls.at((roles & _Role.ALLOCATES.value > 0).nonzero()[0])
     is_input[long] = _ends_in_upload(ends[long], gaps.uploads) & (
         _time_in(allocations, starts[long], launched_ns[long]) < away_ns[long] / 2
     )
     _add(tally, Wait.INPUT, "", away_ns[is_input])
-    blocking = (roles & _Role.BLOCKS).nonzero()[0]
-    blocked_ns, blockers = _blocked(calls.take(blocking), starts, launched_ns)
+    blocking = (roles & _Role.BLOCKS.value > 0).nonzero()[0]
+    blocked_ns, blockers = _blocked(calls.at(blocking), starts, launched_ns)
     is_sync = ~is_input & (blocked_ns >= MIN_BLOCKED_NS)
     # A host that had not waited would have been ahead by no more than it waited.
     lost_ns = np.minimum(lengths_ns, blocked_ns)[is_sync]
@@ -79,16 +81,6 @@ def attribute(gaps: Gaps, calls: Rows, names: Mapping[int, str]) -> Tally:
     tally["waits", Wait.LAUNCH, "", 0] = int(is_launch.sum())
     tally["wait_ns", Wait.LAUNCH, "", 0] = int(lengths_ns[is_launch].sum())
     return tally
-
-
-def _launch_times(correlations: Int64s, calls: Rows) -> tuple[Int64s, NDArray[np.bool_]]:
-    known = calls["correlation"].astype(np.int64)
-    starts = calls["start_ns"]
-    if (known[1:] < known[:-1]).any():
-        order = known.argsort(kind="stable")
-        known, starts = known.take(order), starts.take(order)
-    nearest = known.searchsorted(correlations, "right") - 1
-    return starts[nearest], (known.take(nearest) == correlations) & (correlations != 0)
 
 
 def _roles(name_ids: Int64s, names: Mapping[int, str]) -> NDArray[np.uint8]:
@@ -109,23 +101,23 @@ def _ends_in_upload(ends: Int64s, uploads: Int64s) -> NDArray[np.bool_]:
     return uploads.searchsorted(ends + _UPLOAD_WITHIN_NS) > uploads.searchsorted(ends)
 
 
-def _time_in(calls: Rows, starts: Int64s, ends: Int64s) -> Int64s:
+def _time_in(calls: Calls, starts: Int64s, ends: Int64s) -> Int64s:
     """The time of the calls that ended in each interval."""
-    calls = calls.take(calls["end_ns"].argsort())
-    running_ns = np.append(0, (calls["end_ns"] - calls["start_ns"]).cumsum())
-    ended_ns = calls["end_ns"]
+    order = calls.ends.argsort()
+    ended_ns = calls.ends[order]
+    running_ns = np.append(0, (ended_ns - calls.starts[order]).cumsum())
     before_ns: Int64s = running_ns[ended_ns.searchsorted(starts)]
     until_ns: Int64s = running_ns[ended_ns.searchsorted(ends)]
     return until_ns - before_ns
 
 
-def _blocked(calls: Rows, starts: Int64s, launched_ns: Int64s) -> tuple[Int64s, Int64s]:
+def _blocked(calls: Calls, starts: Int64s, launched_ns: Int64s) -> tuple[Int64s, Int64s]:
     """For each gap, the longest wait for the GPU that ended in it, and the call that waited."""
     blocked_ns, blockers = np.zeros((2, len(starts)), np.int64)
     if len(starts):
-        gaps = starts.searchsorted(calls["end_ns"], "right") - 1
-        ended = ((gaps >= 0) & (calls["end_ns"] <= launched_ns[gaps])).nonzero()[0]
-        waited_ns = starts[gaps[ended]] - calls["start_ns"][ended]
+        gaps = starts.searchsorted(calls.ends, "right") - 1
+        ended = ((gaps >= 0) & (calls.ends <= launched_ns[gaps])).nonzero()[0]
+        waited_ns = starts[gaps[ended]] - calls.starts[ended]
         np.maximum.at(blocked_ns, gaps[ended], waited_ns)
         longest = ended[waited_ns == blocked_ns[gaps[ended]]]
         blockers[gaps[longest]] = longest

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpucollect.collector.aggregator.arrays import sums_by_id
 from gpucollect.collector.aggregator.shapes import ShapeTable
@@ -48,7 +49,7 @@ class SparseShapes:
         self._verdicts: dict[int, _Verdict | None] = {}
         self._uneven = UnevenShapes(shapes, limits)
 
-    def tally(self, ids: Int64s, durations_ns: Int64s) -> Tally:
+    def tally(self, ids: NDArray[np.uint32], durations_ns: Int64s) -> Tally:
         """By kernel and limit: time, and time weighted by occupancy and by blocks per SM.
 
         The same shapes are looked at for a thin last wave.

@@ -1,10 +1,11 @@
 """Looks closely at a few seconds of one GPU's work."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from gpucollect.collector.aggregator.arrays import joined_columns
+from gpucollect.collector.aggregator.calls import RecentCalls, Uint32s
 from gpucollect.collector.aggregator.intervals import Spans, joined, union
 from gpucollect.collector.aggregator.shapes import ShapeTable
 from gpucollect.collector.aggregator.steps.breakdown import break_down
@@ -14,27 +15,40 @@ from gpucollect.collector.aggregator.symptoms.gaps import Gaps, attribute
 from gpucollect.collector.aggregator.symptoms.history import Tally
 from gpucollect.collector.aggregator.symptoms.sparse import SparseShapes
 from gpucollect.collector.aggregator.valid_rows import TimedRows
-from gpucollect.collector.records import API_CALL, MAX_TIME_NS, Rows
+from gpucollect.collector.records import MAX_TIME_NS, Int64s
+
+# A launch can cause a gap that begins just after it.
+_CALLS_BEFORE_NS = 1_000_000
 
 
 @dataclass
 class Stretch:
-    """Holds on to rows without copying them. `after_ns` is when the work before it ended."""
+    """`after_ns` is when the work before it ended. One that is skipped only counts its rows."""
 
     after_ns: int | None = None
     is_first: bool = False
+    is_skipped: bool = False
     kernels: list[Chunk] = field(default_factory=list)
-    kernel_rows: list[TimedRows] = field(default_factory=list)
-    memory: list[TimedRows] = field(default_factory=list)
+    work: list[tuple[Int64s, Int64s, Uint32s]] = field(default_factory=list)
+    """Starts, ends and correlations of its kernels, copies and memsets."""
     rows: int = 0
+    end_ns: int = 0
 
-    def end_ns(self) -> int:
-        return max(int(each.spans.ends.max()) for each in self.kernel_rows + self.memory)
+    def add(self, timed: TimedRows) -> None:
+        self.rows += len(timed.rows)
+        self.end_ns = max(self.end_ns, int(timed.spans.ends.max()))
+        if not self.is_skipped:
+            self.work.append((*timed.spans, timed.rows["correlation"].copy()))
+
+    def first_call_ns(self) -> int:
+        """Calls that ended earlier can be the cause of no gap that will be examined."""
+        reached_ns = self.end_ns if self.is_skipped else 0
+        return max(self.after_ns or 0, reached_ns) - _CALLS_BEFORE_NS
 
 
 def examine(
     stretch: Stretch,
-    calls: Iterable[TimedRows],
+    calls: RecentCalls,
     shapes: ShapeTable,
     sparse: SparseShapes,
     steps: StepSums,
@@ -44,7 +58,7 @@ def examine(
     ids, spans, uploads = merged(stretch.kernels)
     gaps, busy = _gaps(stretch, np.sort(uploads))
     first_ns, last_ns = stretch.after_ns or int(busy.starts[0]), int(busy.ends[-1])
-    tally = attribute(gaps, _calls_since(calls, first_ns), shapes.names)
+    tally = attribute(gaps, calls.around(first_ns - _CALLS_BEFORE_NS, MAX_TIME_NS), shapes.names)
     tally["examined_ns",] = max(0, last_ns - first_ns)
     tally["examined_idle_ns",] = gaps.spans.length_ns()
     if len(ids):
@@ -60,10 +74,9 @@ def examine(
     return tally
 
 
-def _gaps(stretch: Stretch, uploads: Rows) -> tuple[Gaps, Spans]:
+def _gaps(stretch: Stretch, uploads: Int64s) -> tuple[Gaps, Spans]:
     """The gaps, and the union of the work around them."""
-    parts = stretch.kernel_rows + stretch.memory
-    starts, ends = joined([each.spans for each in parts])
+    starts, ends, correlations = joined_columns(stretch.work)
     order = starts.argsort(kind="stable")
     starts, reached = starts[order], np.maximum.accumulate(ends[order])
     firsts = np.append(0, (starts[1:] > reached[:-1]).nonzero()[0] + 1)
@@ -71,12 +84,5 @@ def _gaps(stretch: Stretch, uploads: Rows) -> tuple[Gaps, Spans]:
     idle_from = np.append(stretch.after_ns or starts[0], busy.ends[:-1])
     idle_from = np.maximum(idle_from, idle_from[0])
     is_gap = busy.starts > idle_from
-    correlations = np.concatenate([each.rows["correlation"] for each in parts], dtype=np.int64)
     spans = Spans(idle_from[is_gap], busy.starts[is_gap])
     return Gaps(spans, correlations[order[firsts[is_gap]]], uploads), busy
-
-
-def _calls_since(calls: Iterable[TimedRows], first_ns: int) -> Rows:
-    """Only a call that ended in a gap can be its cause."""
-    parts = [each.rows for each in calls if each.spans.ends.max() >= first_ns]
-    return parts[0] if len(parts) == 1 else np.frombuffer(b"".join(p.data for p in parts), API_CALL)

@@ -1,11 +1,12 @@
 """Follows one stream for steps and symptoms, and decides which of its work gets a close look."""
 
-from collections import deque
 from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
+from gpucollect.collector.aggregator.calls import Calls, RecentCalls
 from gpucollect.collector.aggregator.intervals import NO_SPANS, Spans
 from gpucollect.collector.aggregator.ledger import Ledger
 from gpucollect.collector.aggregator.runs import WorkSums
@@ -17,7 +18,7 @@ from gpucollect.collector.aggregator.symptoms.stretch import Stretch, examine
 from gpucollect.collector.aggregator.symptoms.totals import loss_totals, work_totals
 from gpucollect.collector.aggregator.valid_rows import TimedRows
 from gpucollect.collector.messages import Heartbeat, Limits
-from gpucollect.collector.records import UNNAMED, Direction, Kind, Rows
+from gpucollect.collector.records import MAX_TIME_NS, Direction, Kind, Rows
 
 ROUND_NS = 2 * 10**9
 MAX_STRETCH_NS = 30 * 10**9
@@ -28,6 +29,7 @@ ROWS_PER_SECOND = 500
 MAX_UNEXAMINED_S = 40
 
 _MAX_PARTS = 1024
+_NO_SHAPES = np.empty(0, np.uint32)
 _NO_TIMES = np.empty(0, np.int64)
 
 
@@ -44,24 +46,19 @@ class _LaneWatch:
         self._credit = float(FIRST_ROWS)
 
     def add(self, kind: Kind, timed: TimedRows) -> None:
-        rows = timed.rows
-        self.stretch.rows += len(rows)
-        if kind in (Kind.KERNEL, Kind.TIMED_KERNEL):
-            ids = rows["shape"].astype(np.intp)
-            if ids.max() >= len(self._shapes.rows):
-                ids[ids >= len(self._shapes.rows)] = UNNAMED
-            self._new.append(Chunk(ids, timed.spans, _NO_TIMES))
-            self.stretch.kernel_rows.append(timed)
+        self.stretch.add(timed)
+        if self.stretch.is_skipped and self.sums.steps.range_name is not None:
             return
-        self.stretch.memory.append(timed)
-        if kind == Kind.MEMCPY:
-            uploads = timed.spans.starts[rows["direction"] == Direction.H2D]
-            self._new.append(Chunk(_NO_TIMES, NO_SPANS, uploads))
+        if kind in (Kind.KERNEL, Kind.TIMED_KERNEL):
+            self._new.append(Chunk(self._shapes.ids_of(timed.rows), timed.spans, _NO_TIMES))
+        elif kind == Kind.MEMCPY:
+            uploads = timed.spans.starts[timed.rows["direction"] == Direction.H2D.value]
+            self._new.append(Chunk(_NO_SHAPES, NO_SPANS, uploads))
 
     def count_steps(self, name: str | None, marked: Spans, is_last: bool) -> None:
         chunk = merged(self._new)
         self._new = []
-        if len(chunk.shapes) or len(chunk.uploads):
+        if not self.stretch.is_skipped and (len(chunk.shapes) or len(chunk.uploads)):
             self.stretch.kernels.append(chunk)
         steps = self.sums.steps
         if name is not None:
@@ -79,24 +76,26 @@ class _LaneWatch:
         return self._age_ns >= max(wanted_ns, ROUND_NS) or self.is_full()
 
     def is_full(self) -> bool:
-        parts = len(self.stretch.kernel_rows) + len(self.stretch.memory)
-        return self.stretch.rows >= MAX_STRETCH_ROWS or parts >= _MAX_PARTS
+        return self.stretch.rows >= MAX_STRETCH_ROWS or len(self.stretch.work) >= _MAX_PARTS
 
-    def close(self, calls: deque[TimedRows], is_last: bool = False) -> None:
+    def close(self, calls: RecentCalls, is_last: bool = False) -> None:
         """Whether a stretch is examined depends on those before it, never on what it holds."""
-        stretch, self._age_ns = self.stretch, 0
+        stretch, age_ns, self._age_ns = self.stretch, self._age_ns, 0
         if not stretch.rows:
             return
-        if self._is_file or self._credit > 0:
+        if not stretch.is_skipped:
             found = examine(stretch, calls, self._shapes, self._sparse, self.sums.steps, is_last)
             self.sums.symptoms.add(found)
             self._credit = max(self._credit - stretch.rows, -ROWS_PER_SECOND * MAX_UNEXAMINED_S)
-        self.stretch = Stretch(stretch.end_ns())
+        self.stretch = Stretch(stretch.end_ns, is_skipped=self._lacks_credit(age_ns))
+
+    def _lacks_credit(self, after_ns: int) -> bool:
+        return not self._is_file and self._credit + ROWS_PER_SECOND * after_ns / 1e9 <= 0
 
     def interrupt(self) -> None:
         self._inferred.interrupt()
         self._new = []
-        self.stretch, self._age_ns = Stretch(), 0
+        self.stretch, self._age_ns = Stretch(is_skipped=self._lacks_credit(ROUND_NS)), 0
 
 
 class Watch:
@@ -107,8 +106,7 @@ class Watch:
         self._is_file = is_file
         self._lanes: dict[WorkSums, _LaneWatch] = {}
         self._marked = MarkedSteps()
-        self._calls: deque[TimedRows] = deque(maxlen=_MAX_PARTS)
-        self._call_rows = 0
+        self._calls = RecentCalls(attrgetter("ends"), 2 * MAX_STRETCH_ROWS)
         self._range_rows = 0
         self._round_ns: int | None = None
         self._losses = 0
@@ -125,13 +123,10 @@ class Watch:
             else:
                 lane.add(kind, timed)
 
-    def add_calls(self, timed: TimedRows) -> None:
-        if not len(timed.rows):
-            return
-        while self._call_rows > 2 * MAX_STRETCH_ROWS or len(self._calls) == _MAX_PARTS:
-            self._call_rows -= len(self._calls.popleft().rows)
-        self._calls.append(timed)
-        self._call_rows += len(timed.rows)
+    def add_calls(self, calls: Calls) -> None:
+        self._forget_calls()
+        self._calls.trim()
+        self._calls.add(calls)
 
     def add_ranges(self, rows: Rows) -> None:
         self._marked.add(rows, self._shapes.names)
@@ -162,8 +157,8 @@ class Watch:
         self._round(0, closes=True, is_last=True)
         self._interrupt()
         self._lanes.clear()
-        self._calls.clear()
-        self._call_rows = self._losses = 0
+        self._calls.forget_below(MAX_TIME_NS)
+        self._losses = 0
 
     def _round(self, passed_ns: int, closes: bool = False, is_last: bool = False) -> None:
         name = self._marked.name
@@ -176,10 +171,8 @@ class Watch:
         self._forget_calls()
 
     def _forget_calls(self) -> None:
-        """Those that ended before any gap that is still to be examined."""
-        needed_ns = min((each.stretch.after_ns or 0 for each in self._lanes.values()), default=0)
-        while self._calls and self._calls[0].spans.ends.max() < needed_ns:
-            self._call_rows -= len(self._calls.popleft().rows)
+        needed_ns = min((each.stretch.first_call_ns() for each in self._lanes.values()), default=0)
+        self._calls.forget_below(needed_ns)
 
     def _interrupt(self) -> None:
         self._marked.interrupt()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.collectives.rows import groups
+from gpucollect.collector.aggregator.arrays import groups
 from gpucollect.collector.kernels.classifier import KernelClassifier
 from gpucollect.collector.records import UNKNOWN, Direction, Int64s, Kind, Memory, Rows
 from gpucollect.replay.analysis.critical_path.result import Part

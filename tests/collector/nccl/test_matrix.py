@@ -249,7 +249,7 @@ def test_a_route_keeps_its_window_in_any_order_and_forgets_the_rest():
     buckets = [*range(20_000), *range(20_000)]
     random.Random(2).shuffle(buckets)
     for bucket in buckets:
-        matrix.add(route, bucket, Volume(1, bucket))
+        matrix.add(route, Volume(1, bucket), [(bucket, 1, bucket, 0)])
     assert dict(matrix.volumes(None))[route] == Volume(40_000, sum(buckets))
     window = Volume(6000, 2 * sum(range(17_000, 20_000)))
     assert dict(matrix.volumes(17_000 * BUCKET_NS))[route] == window
