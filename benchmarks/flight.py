@@ -8,7 +8,7 @@ from benchmarks.workload import load_workload
 from gpucollect.collector import wire
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.books import Books
-from gpucollect.collector.flight.files import capture_pieces
+from gpucollect.collector.flight.files import snapshot_pieces
 from gpucollect.collector.flight.flight import FlightPlan
 from gpucollect.collector.sharing.footprint import footprint
 from gpucollect.collector.sharing.owners import Owners
@@ -40,7 +40,7 @@ def one_round(messages: list[bytes]) -> dict[str, float]:
         timed(spent, "flight recorder", books.flight.recorder.keep, message)
     timed(spent, "one estimate of memory", footprint, *books.aggregator.state_of(RUN))
     frozen = timed(spent, "starting a snapshot", books.flight.recorder.freeze, RUN, ())
-    timed(spent, "packing it", list, capture_pieces(frozen))
+    timed(spent, "packing it", list, snapshot_pieces(frozen))
     books.aggregator.finish()
     return spent
 

@@ -36,11 +36,15 @@ class WireError(GpucollectError):
 
 
 def encode(message: Message) -> bytes:
-    layout = tuple((section.kind, section.row_size, len(section)) for section in message.sections)
+    return b"".join([encode_head(message), *(section.data for section in message.sections)])
+
+
+def encode_head(message: Message) -> bytes:
+    """All that comes before the rows."""
+    layout = tuple([(each.kind, each.row_size, len(each)) for each in message.sections])
     header = msgspec.msgpack.encode(msgspec.structs.replace(message.header, sections=layout))
-    prefix = _PREFIX.pack(MAGIC, VERSION, len(header))
     padding = bytes(-len(header) % _ALIGNMENT)
-    return b"".join([prefix, header, padding, *(section.data for section in message.sections)])
+    return _PREFIX.pack(MAGIC, VERSION, len(header)) + header + padding
 
 
 def decode(data: bytes | memoryview) -> Message:

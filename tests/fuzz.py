@@ -15,9 +15,9 @@ import atheris
 with atheris.instrument_imports(include=["gpucollect"]):
     from gpucollect.collector import wire
     from gpucollect.collector.aggregator.core import Aggregator
-    from gpucollect.collector.capture.entries import pack_message
     from gpucollect.collector.capture.frames import file_header, pack_frame
     from gpucollect.collector.capture.reader import read_messages
+    from gpucollect.exporters.prometheus.exposition import exposition
     from gpucollect.exporters.prometheus.scrape import report_families
     from gpucollect.replay.readers.formats import FORMATS, open_recordings
 
@@ -29,7 +29,7 @@ from gpucollect.collector.records import Kind
 from gpucollect.replay.recording import merged
 from gpucollect.replay.synthetic.job import SyntheticJob
 from tests.support.samples import sample_files
-from tests.support.streams import Rank, rows
+from tests.support.streams import Rank, frame_content, rows
 
 LAYERS = 4
 FILES = 3
@@ -60,7 +60,7 @@ def try_one(data):
     report = aggregator.report()
     report.to_dict()
     aggregator.matrix(60)
-    list(report_families(report))
+    exposition(report_families(report))
 
 
 def write_seeds(folder):
@@ -72,7 +72,7 @@ def write_seeds(folder):
     rank, spans = Rank(), [(0, 50), (10, 20)]
     kinds = (Kind.RANGE, Kind.API_CALL, Kind.TIMED_KERNEL, Kind.MIGRATION)
     messages += [*rank.hello, *(rank.beat(n, {k: rows(k, spans) for k in kinds}) for n in (1, 2))]
-    entries = b"".join(map(pack_message, messages))
+    entries = frame_content(messages)[1:]
     folder.mkdir(exist_ok=True)
     seeds = (entries, pack_frame(b"M" + entries), b"||".join(map(wire.encode, messages)))
     for layer, seed in enumerate(seeds):

@@ -3,8 +3,9 @@
 Times and correlation ids become small differences, and then byte n of every row stands together.
 """
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 from gpucollect.collector.messages import Section
 from gpucollect.collector.records import LAYOUTS, Int64s, Kind, Rows
 
+Planes = NDArray[np.uint8]
+"""A row for each byte of a layout, and a column for each record."""
+
+_WORD_BYTES = 8
 _WITH_CORRELATIONS = (
     Kind.KERNEL,
     Kind.TIMED_KERNEL,
@@ -25,23 +30,19 @@ _WITH_SPANS = (*_WITH_CORRELATIONS, Kind.MIGRATION, Kind.RANGE)
 _LATENCY_FIELDS = ("queued_ns", "submitted_ns", "completed_ns")
 
 
-def to_columns(sections: Sequence[Section]) -> list[Section]:
+def to_columns(sections: Sequence[Section]) -> list[Planes]:
     """Each is coded on its own, but those of one kind in one pass, since numpy is slow on few."""
-    data = [section.data for section in sections]
-    for kind in _WITH_SPANS:
-        alike = [n for n, section in enumerate(sections) if section.kind == kind and section.data]
-        if not alike:
-            continue
-        joined = bytearray().join(data[n] for n in alike)
-        edges = np.cumsum([0, *(len(data[n]) for n in alike)])
-        rows = np.frombuffer(joined, LAYOUTS[kind])
-        _take_differences(rows, kind, edges[:-1] // rows.itemsize)
-        for n, (begin, end) in zip(alike, pairwise(edges.tolist()), strict=True):
-            data[n] = memoryview(joined)[begin:end]
-    return [
-        Section(section.kind, section.row_size, _transpose(own, section.row_size).tobytes())
-        for section, own in zip(sections, data, strict=True)
-    ]
+    planes: dict[int, Planes] = {}
+    alike = defaultdict(list)
+    for index, section in enumerate(sections):
+        if section.kind in _WITH_SPANS and section.data:
+            alike[section.kind].append(index)
+        else:
+            planes[index] = _transpose(section.data, section.row_size)
+    for kind, indices in alike.items():
+        coded = _code([sections[index] for index in indices], kind)
+        planes.update(zip(indices, coded, strict=True))
+    return [planes[index] for index in range(len(sections))]
 
 
 def from_columns(section: Section) -> Section:
@@ -54,27 +55,58 @@ def from_columns(section: Section) -> Section:
     return restored
 
 
-def _transpose(data: bytes | memoryview, width: int) -> NDArray[np.uint8]:
+def _transpose(data: bytes | memoryview, width: int) -> Planes:
     return np.frombuffer(data, np.uint8).reshape(-1, width).T
 
 
-def _take_differences(rows: Rows, kind: int, firsts: Int64s) -> None:
+def _code(sections: Sequence[Section], kind: int) -> list[Planes]:
+    """Transposes words first, and then only those bytes that are ever set, which are few."""
+    width = LAYOUTS[kind].itemsize // _WORD_BYTES
+    parts = [np.frombuffer(each.data, "<i8").reshape(-1, width).T for each in sections]
+    edges = [0, *accumulate(part.shape[1] for part in parts)]
+    words = np.empty((width, edges[-1]), "<i8")
+    np.concatenate(parts, axis=1, out=words)
+    firsts = np.array(edges[:-1])
+    _take_differences(words, kind, firsts)
+    # A section's first row holds whole times, and would make every byte look needed.
+    first_rows = np.ascontiguousarray(words[:, firsts].T).view(np.uint8)
+    words[:, firsts] = 0
+    planes = np.zeros((width * _WORD_BYTES, edges[-1]), np.uint8)
+    by_word = words.view(np.uint8)
+    for byte in np.bitwise_or.reduce(words, axis=1).view(np.uint8).nonzero()[0].tolist():
+        planes[byte] = by_word[byte // _WORD_BYTES, byte % _WORD_BYTES :: _WORD_BYTES]
+    planes[:, firsts] = first_rows.T
+    return [planes[:, begin:end] for begin, end in pairwise(edges)]
+
+
+def _take_differences(words: Int64s, kind: int, firsts: Int64s) -> None:
     """The rows at `firsts` have no predecessor."""
-    starts = rows["start_ns"].copy()
-    ends = rows["end_ns"].copy()
+    starts, ends = _field(words, kind, "start_ns"), _field(words, kind, "end_ns")
     if kind == Kind.TIMED_KERNEL:
         for name in _LATENCY_FIELDS:
-            rows[name] = _zigzag(rows[name] - starts)
-    rows["end_ns"] = ends - starts
-    ends[firsts - 1] = 0
-    starts[1:] -= ends[:-1]
-    rows["start_ns"] = _zigzag(starts)
+            times = _field(words, kind, name)
+            times[:] = _zigzag(times - starts)
+    gaps = _differences(starts, ends, firsts)
+    ends -= starts
+    starts[:] = _zigzag(gaps)
     if kind in _WITH_CORRELATIONS:
-        correlations = rows["correlation"].astype(np.int32)
-        earlier = correlations.copy()
-        earlier[firsts - 1] = 0
-        correlations[1:] -= earlier[:-1]
-        rows["correlation"] = _zigzag(correlations).view(np.uint32)
+        correlations = _field(words, kind, "correlation")
+        correlations[:] = _zigzag(_differences(correlations, correlations, firsts))
+
+
+def _field(words: Int64s, kind: int, name: str) -> NDArray[Any]:
+    """As signed numbers, of a field that begins a word."""
+    fields: Mapping[str, Any] = LAYOUTS[kind].fields or {}
+    size, offset = fields[name][0].itemsize, fields[name][1]
+    word: Int64s = words[offset // _WORD_BYTES]
+    return word if size == _WORD_BYTES else word.view("<i4")[::2]
+
+
+def _differences(values: NDArray[Any], earlier: NDArray[Any], firsts: Int64s) -> NDArray[Any]:
+    differences = np.empty(len(values), values.dtype)
+    np.subtract(values[1:], earlier[:-1], out=differences[1:])
+    differences[firsts] = values[firsts]
+    return differences
 
 
 def _undo_differences(rows: Rows, kind: int) -> None:
@@ -91,7 +123,8 @@ def _undo_differences(rows: Rows, kind: int) -> None:
 
 def _zigzag(values: NDArray[Any]) -> NDArray[Any]:
     """Moves the sign to the lowest bit, so that small negative numbers have zero high bytes too."""
-    folded: NDArray[Any] = (values << 1) ^ (values >> (8 * values.itemsize - 1))
+    folded: NDArray[Any] = values << 1
+    folded ^= values >> (8 * values.itemsize - 1)
     return folded
 
 

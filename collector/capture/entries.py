@@ -1,15 +1,19 @@
 """What a frame holds: the part's identity, messages, or the mark of a clean close."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from enum import Enum
 from itertools import islice
 
 import msgspec
+import numpy as np
 
 from gpucollect.collector import wire
 from gpucollect.collector.capture.columns import from_columns, to_columns
-from gpucollect.collector.messages import Amount, Message, Text
+from gpucollect.collector.messages import Amount, Message, Section, Text
+from gpucollect.collector.stream_writer import new_stream_id
+
+FRAME_BYTES = 1 << 20
 
 _LENGTH = struct.Struct("<I")
 
@@ -29,6 +33,10 @@ class PartInfo(msgspec.Struct, frozen=True):
     part: Amount
     node: Text
 
+    @classmethod
+    def first(cls, node: str) -> "PartInfo":
+        return cls(new_stream_id() >> 1, 1, node)
+
 
 def pack_part_info(info: PartInfo) -> bytes:
     return FrameType.PART + msgspec.msgpack.encode(info)
@@ -42,17 +50,34 @@ def unpack_part_info(content: bytes) -> PartInfo | None:
         return None
 
 
-def pack_message(message: Message) -> bytes:
-    return b"".join(pack_messages([message]))
+class Entries:
+    """Gathers the messages of one frame."""
 
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._messages: list[tuple[bytes, tuple[Section, ...]]] = []
 
-def pack_messages(messages: Sequence[Message]) -> Iterator[bytes]:
-    """The pieces of their entries."""
-    columns = iter(to_columns([section for each in messages for section in each.sections]))
-    for message in messages:
-        data = wire.encode(Message(message.header, tuple(islice(columns, len(message.sections)))))
-        yield _LENGTH.pack(len(data))
-        yield data
+    def add(self, message: Message) -> None:
+        head = wire.encode_head(message)
+        size = len(head) + sum([len(section.data) for section in message.sections])
+        self._messages.append((_LENGTH.pack(size) + head, message.sections))
+        self.size_bytes += _LENGTH.size + size
+
+    def take(self) -> memoryview:
+        """The frame's content."""
+        messages, self._messages = self._messages, []
+        content = np.empty(len(FrameType.MESSAGES) + self.size_bytes, np.uint8)
+        view, self.size_bytes = content.data, 0
+        columns = iter(to_columns([section for _, sections in messages for section in sections]))
+        end = len(FrameType.MESSAGES)
+        view[:end] = FrameType.MESSAGES
+        for head, sections in messages:
+            begin, end = end, end + len(head)
+            view[begin:end] = head
+            for planes in islice(columns, len(sections)):
+                begin, end = end, end + planes.size
+                content[begin:end].reshape(planes.shape)[:] = planes
+        return view
 
 
 def unpack_messages(content: bytes) -> Iterator[Message]:

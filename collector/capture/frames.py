@@ -23,7 +23,7 @@ def file_header() -> bytes:
     return FILE_HEADER.pack(MAGIC, VERSION)
 
 
-def pack_frame(content: bytes) -> bytes:
+def pack_frame(content: bytes | memoryview) -> bytes:
     stored = zstandard.ZstdCompressor(_COMPRESSION_LEVEL).compress(content)
     checksum = _checksum(stored, len(content))
     return _FRAME_HEADER.pack(_MARKER, len(stored), len(content), checksum) + stored

@@ -10,18 +10,20 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
-from gpucollect.collector.capture.entries import FrameType, PartInfo, pack_messages, pack_part_info
+from gpucollect.collector.capture.entries import (
+    FRAME_BYTES,
+    Entries,
+    FrameType,
+    PartInfo,
+    pack_part_info,
+)
 from gpucollect.collector.capture.frames import file_header, pack_frame
 from gpucollect.collector.capture.parts import rotated_parts, rotated_path
 from gpucollect.collector.errors import GpucollectError, Notify, os_reason
 from gpucollect.collector.messages import Message
 from gpucollect.collector.open_streams import OpenStreams
-from gpucollect.collector.stream_writer import new_stream_id
 
 _PARTS = 8
-_FRAME_BYTES = 1 << 20
 _PRIVATE = 0o600
 
 
@@ -44,10 +46,9 @@ class CaptureWriter:
         self.path = path
         self._notify = notify
         self._max_bytes = max_bytes
-        self._info = PartInfo(new_stream_id() >> 1, 1, socket.gethostname())
+        self._info = PartInfo.first(socket.gethostname())
         self._streams = OpenStreams()
-        self._pending: list[Message] = []
-        self._pending_bytes = 0
+        self._pending = Entries()
         self._part_bytes = 0
         self._opening_bytes = 0
         self._rotated: deque[tuple[Path, int]] = deque()
@@ -93,18 +94,13 @@ class CaptureWriter:
 
     def _append(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            self._pending.append(message)
-            self._pending_bytes += len(msgspec.msgpack.encode(message.header))
-            self._pending_bytes += sum(len(section.data) for section in message.sections)
-            if self._pending_bytes >= min(_FRAME_BYTES, self._max_bytes // _PARTS):
+            self._pending.add(message)
+            if self._pending.size_bytes >= min(FRAME_BYTES, self._max_bytes // _PARTS):
                 self._write_pending()
 
     def _write_pending(self) -> None:
-        if self._pending:
-            content = b"".join([FrameType.MESSAGES, *pack_messages(self._pending)])
-            self._pending.clear()
-            self._pending_bytes = 0
-            self._write(pack_frame(content))
+        if self._pending.size_bytes:
+            self._write(pack_frame(self._pending.take()))
 
     def _write(self, data: bytes) -> None:
         self._make_room(len(data))

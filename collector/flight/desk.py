@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from gpucollect.collector.errors import os_reason
-from gpucollect.collector.flight.files import capture_pieces, file_pieces
+from gpucollect.collector.flight.files import file_pieces, snapshot_pieces
 from gpucollect.collector.flight.hangs import HangSaver
 from gpucollect.collector.flight.kept import Kept
 from gpucollect.collector.flight.protocol import MAGIC, Answer, Question, pack
@@ -88,4 +88,4 @@ class Desk:
         if of_hang:
             path = self._hangs.files(uid).get(run)
             return file_pieces(path) if path else iter(())
-        return capture_pieces(self._freeze(run))
+        return snapshot_pieces(self._freeze(run))

@@ -7,27 +7,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpucollect.collector.capture.entries import FrameType, PartInfo, pack_message, pack_part_info
-from gpucollect.collector.capture.frames import file_header, pack_frame
+from gpucollect.collector.capture.pieces import capture_pieces
 from gpucollect.collector.errors import GpucollectError, os_reason
 from gpucollect.collector.flight.kept import Kept, readable
-from gpucollect.collector.stream_writer import new_stream_id
 
 # Small, since intake waits while a piece is packed.
 _PIECE_BYTES = 1 << 18
 
 
-def capture_pieces(messages: deque[Kept]) -> Iterator[bytes]:
-    """Empties `messages` as it goes."""
-    info = PartInfo(new_stream_id() >> 1, 1, socket.gethostname())
-    yield file_header() + pack_frame(pack_part_info(info))
-    while messages:
-        content = bytearray(FrameType.MESSAGES)
-        while messages and len(content) < _PIECE_BYTES:
-            for message in readable(messages.popleft()):
-                content += pack_message(message)
-        yield pack_frame(bytes(content))
-    yield pack_frame(FrameType.CLOSE)
+def snapshot_pieces(kept: deque[Kept]) -> Iterator[bytes]:
+    """Empties `kept` as it goes."""
+    messages = (each for _ in range(len(kept)) for each in readable(kept.popleft()))
+    return capture_pieces(messages, socket.gethostname(), _PIECE_BYTES)
 
 
 def file_pieces(path: Path) -> Iterator[bytes]:

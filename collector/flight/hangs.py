@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.flight.files import capture_pieces, save_privately
+from gpucollect.collector.flight.files import save_privately, snapshot_pieces
 from gpucollect.collector.flight.kept import Kept
 
 KEPT_PER_USER = 4
@@ -74,7 +74,7 @@ class HangSaver:
             run, owner, messages = hang
             try:
                 path = self._folder().absolute() / _file_name(run)
-                save_privately(path, capture_pieces(messages))
+                save_privately(path, snapshot_pieces(messages))
             except GpucollectError as error:
                 self._done.put(SavedHang(run, owner, None, str(error)))
             else:

@@ -14,14 +14,13 @@ import zstandard
 
 import gpucollect
 from gpucollect.collector import wire
-from gpucollect.collector.capture.entries import pack_message
 from gpucollect.collector.capture.frames import file_header, pack_frame
 from gpucollect.collector.capture.writer import CaptureWriter
 from gpucollect.collector.messages import End, Header, Message, Section
 from gpucollect.collector.records import LAYOUTS
 from gpucollect.replay.recording import merged
 from gpucollect.replay.synthetic.job import SyntheticJob
-from tests.support.streams import SECOND, Rank, captured, kernels
+from tests.support.streams import SECOND, Rank, captured, frame_content, kernels
 
 
 def kernel_count(*paths, notify=print):
@@ -178,7 +177,7 @@ def test_mutated_frames_with_right_checksums_never_crash(tmp_path, seed):
     chance = random.Random(seed)
     messages = list(merged(SyntheticJob(0.25).recordings()))
     contents = [b"P" + msgpack.packb({"capture": 1, "part": 1, "node": "n"})]
-    contents += [b"M" + pack_message(message) for message in messages]
+    contents += [frame_content([message]) for message in messages]
     notices = []
     for _ in range(20):
         mutated = [bytearray(content) for content in contents]

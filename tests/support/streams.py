@@ -4,6 +4,7 @@ import numpy as np
 
 from gpucollect.collector import records
 from gpucollect.collector.aggregator.core import Aggregator
+from gpucollect.collector.capture.entries import Entries
 from gpucollect.collector.capture.reader import read_messages
 from gpucollect.collector.messages import Device, Heartbeat, Process
 from gpucollect.collector.records import Kind
@@ -14,6 +15,13 @@ SECOND = 10**9
 T0 = 1_700_000_000 * SECOND
 NAMES = ("gemm", "ncclDevKernel_AllReduce")
 COMPUTE, COMM = 1, 2
+
+
+def frame_content(messages):
+    entries = Entries()
+    for message in messages:
+        entries.add(message)
+    return bytes(entries.take())
 
 
 def rows(kind, spans, **columns):
