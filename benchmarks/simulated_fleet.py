@@ -7,9 +7,9 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
-from prometheus_client import generate_latest
 
 from gpucollect.exporters.prometheus.budget import usual_budget, within_budget
+from gpucollect.exporters.prometheus.exposition import exposition
 from gpucollect.exporters.prometheus.scrape import report_families
 from tests.deploy.full_node import GPUS, STEP_NS, FullNode
 from tests.support.streams import aggregate
@@ -31,14 +31,9 @@ _DAEMON = {
 }
 
 
-class _Families(list):
-    def collect(self):
-        return self
-
-
 def _scrape(aggregator):
     families = list(report_families(aggregator.report(max_kernels=0)))
-    text = generate_latest(_Families(within_budget(families, usual_budget(GPUS)))).decode()
+    text = exposition(within_budget(families, usual_budget(GPUS))).decode()
     pairs = (line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#"))
     return {series: float(value) for series, value in pairs}
 

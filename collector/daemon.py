@@ -94,9 +94,11 @@ class Daemon:
         self._thread = threading.Thread(target=self._run, name="gpucollect-daemon", daemon=True)
         self._thread.start()
 
-    def report(self, run: str | None = None, max_kernels: int | None = None) -> Report:
+    def report(
+        self, run: str | None = None, max_kernels: int | None = None, has_history: bool = True
+    ) -> Report:
         with self._books.lock:
-            return self._books.aggregator.report(run, max_kernels)
+            return self._books.aggregator.report(run, max_kernels, has_history)
 
     def matrix(self, window_s: float | None) -> tuple[DetailedCell, ...]:
         with self._books.lock:

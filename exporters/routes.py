@@ -9,7 +9,7 @@ from gpucollect.collector.aggregator.matrix import MAX_WINDOW_S
 from gpucollect.collector.daemon import Daemon
 from gpucollect.exporters.matrix.selection import DETAILS, Selection
 from gpucollect.exporters.page import document
-from gpucollect.exporters.prometheus.scrape import CONTENT_TYPE
+from gpucollect.exporters.prometheus.exposition import CONTENT_TYPE
 
 UNREADY_AFTER_S = 5
 UNHEALTHY_AFTER_S = 60

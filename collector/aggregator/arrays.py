@@ -47,6 +47,12 @@ def is_sorted(values: NDArray[Any]) -> bool:
     return not np.count_nonzero(values[1:] < values[:-1])
 
 
+def median(values: Int64s) -> float:
+    """Many times faster than numpy's own on a few values."""
+    ordered = np.sort(values)
+    return (int(ordered[len(ordered) // 2]) + int(ordered[(len(ordered) - 1) // 2])) / 2
+
+
 def run_starts(*columns: NDArray[Any]) -> NDArray[np.bool_]:
     """Whether each row differs from the one before it."""
     differs = np.empty(len(columns[0]), bool)

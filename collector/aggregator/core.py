@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from gpucollect.collector.aggregator.gpus import Gpu, GpuDirectory
 from gpucollect.collector.aggregator.link_check import attributed_bytes
 from gpucollect.collector.aggregator.reporting import (
+    Scope,
     build_detailed_matrix,
     build_matrix,
     build_report,
@@ -109,11 +110,17 @@ class Aggregator:
         self._demangler.close()
         self._final = True
 
-    def report(self, run: str | None = None, max_kernels: int | None = None) -> Report:
-        """Of every run, or of one. `max_kernels` saves the cost of listing them all."""
+    def report(
+        self, run: str | None = None, max_kernels: int | None = None, has_history: bool = True
+    ) -> Report:
+        """Of every run, or of one. `max_kernels` saves the cost of listing them all.
+
+        Without history, no step is listed, and until the end only the active findings are.
+        """
         runs = [each for each in self._runs.values() if run in (None, each.name)]
         sent = attributed_bytes(self._runs.values(), self._samples)
-        return build_report(runs, self._gpus, self._samples, sent, max_kernels, self._final)
+        scope = Scope(max_kernels, has_history, self._final)
+        return build_report(runs, self._gpus, self._samples, sent, scope)
 
     def matrix(self, window_s: float | None = None) -> tuple[Cell, ...]:
         return build_matrix(self._runs.values(), self._gpus, window_s)

@@ -1,6 +1,7 @@
 """Chooses the kernels that get a metric label, so that no counter falls and the sum is exact."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,7 +50,7 @@ class KernelLabels:
             self._admit(kernel_id, launches)
 
     def snapshot(self) -> tuple[KernelTotal, ...]:
-        labelled = [self._shown(kernel_id) for kernel_id in self._labels]
+        labelled = list(self._shown(list(self._labels)))
         labelled.sort(key=lambda kernel: (-kernel.total_ns, kernel.name))
         count = int(self._sums.counts.sum()) - sum(kernel.count for kernel in labelled)
         total_ns = int(self._sums.times_ns.sum()) - sum(kernel.total_ns for kernel in labelled)
@@ -66,7 +67,7 @@ class KernelLabels:
             return
         weakest = self._weakest()
         if len(self._labels) == MAX_LABELS or self._sums.times_ns[weakest] <= _MAX_EVICTED_NS:
-            self._evicted[weakest] = self._shown(weakest)
+            self._evicted[weakest] = next(self._shown([weakest]))
             del self._labels[weakest]
 
     def _weakest(self) -> int:
@@ -95,8 +96,8 @@ class KernelLabels:
             text = distinct_name(text, name + text)
         return text
 
-    def _shown(self, kernel_id: int) -> KernelTotal:
-        label = self._labels[kernel_id]
-        total = self._sums.total(kernel_id, label.text)
-        count = total.count - label.earlier_count
-        return replace(total, count=count, total_ns=total.total_ns - label.earlier_ns)
+    def _shown(self, ids: list[int]) -> Iterator[KernelTotal]:
+        for kernel_id, (count, time_ns, fill) in zip(ids, self._sums.totals(ids), strict=True):
+            label = self._labels[kernel_id]
+            count, time_ns = count - label.earlier_count, time_ns - label.earlier_ns
+            yield KernelTotal(label.text, count, time_ns, fill[0], fill[1], fill[2])

@@ -1,5 +1,6 @@
 """The kernel view: launches, time and estimated fill, by kernel name."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from gpucollect.collector.aggregator.arrays import grown
 from gpucollect.collector.kernels.occupancy import Fill, Floats
 from gpucollect.collector.records import Int64s
-from gpucollect.collector.report import KernelTotal
 
 _FIGURES = 3
+_DIGITS = 9
+_DECADES = np.array([float(f"1e{power}") for power in range(-_DIGITS, _DIGITS)])
+_SCALES = np.array([float(f"1e{power}") for power in range(2 * _DIGITS, -1, -1)])
 _COLUMNS = np.arange(2 * _FIGURES)
 # Old traces round short kernels to 0 µs; this keeps their estimates without moving any mean.
 _WEIGHT_PER_LAUNCH_NS = 1e-6
@@ -54,13 +57,17 @@ class KernelSums:
     def launched(self) -> Int64s:
         return self.counts.nonzero()[0]
 
-    def total(self, kernel_id: int, name: str) -> KernelTotal:
-        columns = self._weighted_fill[kernel_id].tolist()
-        pairs = zip(columns[:_FIGURES], columns[_FIGURES:], strict=True)
+    def totals(self, ids: list[int]) -> Iterator[tuple[int, int, list[float | None]]]:
+        """Each kernel's count and time, and the means of its three figures."""
+        sums = self._weighted_fill.take(ids, axis=0)
+        weights = sums[:, _FIGURES:]
+        means = np.divide(sums[:, :_FIGURES], weights, np.zeros(weights.shape), where=weights > 0)
         # Rounding hides the last bits of a float sum, which depend on the order of batches.
-        means = [float(f"{value / weight:.9g}") if weight else None for value, weight in pairs]
-        count, total_ns = int(self.counts[kernel_id]), int(self.times_ns[kernel_id])
-        return KernelTotal(name, count, total_ns, means[0], means[1], means[2])
+        scales = _SCALES.take(_DECADES.searchsorted(means, "right"))
+        figures = ((means * scales).round() / scales).astype(object)
+        figures[weights == 0] = None
+        counts, times_ns = self.counts.take(ids), self.times_ns.take(ids)
+        return zip(counts.tolist(), times_ns.tolist(), figures.tolist(), strict=True)
 
     def _add(self, ids: Int64s, counts: Int64s, times_ns: Int64s, weighted_fill: Floats) -> None:
         length = int(ids.max()) + 1

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,28 +31,37 @@ UNNAMED_KERNELS = "(unnamed)"
 _PLACES = ("switch", "host", "remote", "unknown")
 
 
+class Scope(NamedTuple):
+    max_kernels: int | None
+    has_history: bool
+    final: bool
+
+
 def build_report(
     runs: Sequence[Run],
     gpus: GpuDirectory,
     samples: Mapping[Gpu, GpuSamples],
     attributed: Mapping[Gpu, Counter[str]],
-    max_kernels: int | None,
-    final: bool,
+    scope: Scope,
 ) -> Report:
     runs = sorted(runs, key=lambda run: run.name)
-    processes = [_process(run, each) for run in runs for each in sorted(run.accounts, key=_order)]
+    processes = [
+        _process(run, each, scope.has_history)
+        for run in runs
+        for each in sorted(run.accounts, key=_order)
+    ]
     seen = sorted({gpu for run in runs for gpu in run.gpus}, key=_place_order)
-    findings, active_findings = findings_of(runs, samples)
+    findings, active_findings = findings_of(runs, samples, scope.has_history or scope.final)
     knows_calls = not runs or any(run.traces_calls for run in runs)
     return Report(
         runs=tuple(RunReport(run.name, run.synthetic, run.world_size) for run in runs if run.name),
         totals=_totals(processes, _knows_pageable(runs), knows_calls),
         processes=tuple(processes),
-        kernels=_kernels(runs, max_kernels),
+        kernels=_kernels(runs, scope.max_kernels),
         matrix=build_matrix(runs, gpus, None),
         gpus=tuple(_gpu(gpu, samples.get(gpu), gpus, attributed[gpu]) for gpu in seen),
         spans_nodes=_spans_nodes(gpus),
-        final=final,
+        final=scope.final,
         findings=findings,
         active_findings=active_findings,
         counters=counter_totals(run.counters for run in runs),
@@ -99,7 +107,7 @@ def build_detailed_matrix(
     return tuple(cells)
 
 
-def _process(run: Run, account: Account) -> ProcessReport:
+def _process(run: Run, account: Account, has_history: bool) -> ProcessReport:
     ledger = account.ledger()
     memberships = (member.membership() for member in account.members)
     return ProcessReport(
@@ -108,7 +116,7 @@ def _process(run: Run, account: Account) -> ProcessReport:
         account.rank,
         account.process,
         account.gpu.number if account.gpu else None,
-        account.work.snapshot() if account.work else None,
+        account.work.snapshot(has_history) if account.work else None,
         ledger.call_totals() if ledger else (),
         ledger.health() if ledger else None,
         ledger.ranges.snapshot() if ledger else (),
@@ -160,10 +168,18 @@ def _kernels(runs: Sequence[Run], max_kernels: int | None) -> tuple[KernelTotal,
             merged.merge(sums, np.array([ids.setdefault(name, len(ids)) for name in names]))
     times_ns = merged.times_ns.tolist()
     ranked = sorted(ids, key=lambda name: (-times_ns[ids[name]], name))[:max_kernels]
-    totals = (merged.total(ids[name], name or UNNAMED_KERNELS) for name in ranked)
+    totals = merged.totals([ids[name] for name in ranked])
     return tuple(
-        replace(each, is_communication=runs[0].kernel_names.is_communication(each.name))
-        for each in totals
+        KernelTotal(
+            name or UNNAMED_KERNELS,
+            count,
+            time_ns,
+            fill[0],
+            fill[1],
+            fill[2],
+            runs[0].kernel_names.is_communication(name),
+        )
+        for name, (count, time_ns, fill) in zip(ranked, totals, strict=True)
     )
 
 

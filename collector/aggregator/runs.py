@@ -48,13 +48,13 @@ class WorkSums:
             self.migrations = dict.fromkeys(MIGRATION_DIRECTIONS, Volume())
         return self.migrations
 
-    def snapshot(self) -> Work:
+    def snapshot(self, has_history: bool) -> Work:
         times = self.times.snapshot()
         kernels = self.labels.snapshot()
         copies = self.copies.snapshot()
         migrations = None if self.migrations is None else dict(self.migrations)
         ranges = self.ranges.snapshot()
-        steps = self.steps.snapshot()
+        steps = self.steps.snapshot(has_history)
         return Work(times, kernels, copies, self.memsets, self.queued_ns, migrations, ranges, steps)
 
 

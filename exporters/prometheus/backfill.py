@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import BinaryIO
 
-from prometheus_client.core import Metric as Family
-from prometheus_client.utils import floatToGoString
-
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.errors import GpucollectError, Notify
+from gpucollect.exporters.prometheus.exposition import ESCAPES, Family
 from gpucollect.exporters.prometheus.scrape import report_families
 from gpucollect.replay.recording import Recording
 from gpucollect.replay.steady import steadied
@@ -20,7 +18,6 @@ _WANTED_SCRAPES = 1000
 # Well under the five minutes after which Prometheus takes a series for ended.
 _MAX_INTERVAL_S = 60
 _CUMULATIVE = ("counter", "histogram")
-_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", '"': '\\"'})
 
 
 def write_openmetrics(
@@ -53,7 +50,7 @@ def _scrapes(
         for message in steadied(recording()):
             overdue_ns = message.header.time_ns - due_s * _SECOND_NS
             if overdue_ns > 0 and due_s < last_s:
-                yield due_s, report_families(aggregator.report(max_kernels=0))
+                yield due_s, report_families(aggregator.report(max_kernels=0, has_history=False))
                 due_s += ((overdue_ns - 1) // (interval_s * _SECOND_NS) + 1) * interval_s
             aggregator.ingest(message)
     finally:
@@ -80,21 +77,19 @@ class _Spool:
         yield "# EOF\n"
 
     def _rows(self, family: Family, time_s: int, previous_s: int) -> Iterator[tuple[object, ...]]:
-        text = family.documentation.translate(_ESCAPES)
+        text = family.help.translate(ESCAPES)
         # prometheus-client's parser refuses a histogram with several points in time. As families
         # of their own, its buckets, count and sum become the same series in Prometheus.
         is_histogram = family.type == "histogram"
         kind = "unknown" if is_histogram else family.type
         for sample in family.samples:
-            title = sample.name if is_histogram else family.name
+            title = sample.name if is_histogram else family.name.removesuffix("_total")
             heading = f"# HELP {title} {text}\n# TYPE {title} {kind}\n"
             index = self._headings.setdefault(heading, len(self._headings))
-            labels = sorted(sample.labels.items())
-            pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels)
-            name = f"{sample.name}{{{pairs}}}" if pairs else sample.name
+            name = sample.series
             is_new = name not in self._series
             series = self._series.setdefault(name, len(self._series))
             # A run's counters began at zero, and without that `increase` would miss their start.
             if is_new and family.type in _CUMULATIVE and "run" in sample.labels:
                 yield index, previous_s, series, "0"
-            yield index, time_s, series, floatToGoString(sample.value)  # type: ignore[no-untyped-call]
+            yield index, time_s, series, repr(float(sample.value))

@@ -3,11 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from prometheus_client.core import Metric as Family
-from prometheus_client.samples import Sample
-
+from gpucollect.exporters.prometheus.exposition import Family, Sample
 from gpucollect.exporters.prometheus.metric import PREFIX, Metric, by_key
 
 SERIES_PER_GPU = 500
@@ -23,7 +21,7 @@ OMITTED: Metric[Mapping[str, int]] = Metric(
 _DEVICES = ""
 """Stands for the run of a series that has none."""
 _PROCESS = ("rank", "process", "gpu")
-# The daemon's process metrics, which another collector adds.
+# The daemon's process metrics, which prometheus-client adds.
 _RESERVED = 8
 # What says that a run is there, and whether to trust it, goes last.
 _VITAL = {"run_info", "source_up", "records_lost_total", "finding"}
@@ -145,8 +143,7 @@ def within_budget(
         share.cut()
     kept = {id(x) for each in shares.values() for samples in each.series.values() for x in samples}
     for family in families:
-        family.samples = [sample for sample in family.samples if id(sample) in kept]
-        yield family
+        yield replace(family, samples=[each for each in family.samples if id(each) in kept])
     yield OMITTED.family(("run",), [((run,), share.omitted) for run, share in shares.items()])
 
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from prometheus_client.core import Metric as Family
-
 from gpucollect.collector.findings.finding import Finding
 from gpucollect.collector.report import Report
-from gpucollect.exporters.prometheus.metric import Labels, Metric, single
+from gpucollect.exporters.prometheus.exposition import Family, Labels
+from gpucollect.exporters.prometheus.metric import Metric, single
 
 FINDING_LABELS = ("run", "rank", "gpu", "kind")
 

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from gpucollect.exporters.prometheus.exposition import Family, Labels, Sample
 
 PREFIX = "gpucollect_"
 
 Subject = TypeVar("Subject")
 Key = TypeVar("Key")
-Labels = tuple[object, ...]
 Samples = Iterable[tuple[Labels, float | None]]
 
 
@@ -29,15 +28,15 @@ class Metric(Generic[Subject]):
 
     def family(
         self, shared_labels: tuple[str, ...], subjects: Iterable[tuple[Labels, Subject]]
-    ) -> CounterMetricFamily | GaugeMetricFamily:
-        kind = CounterMetricFamily if self.is_counter else GaugeMetricFamily
-        family = kind(PREFIX + self.name, self.help, labels=shared_labels + self.labels)
-        for shared, subject in subjects:
-            for own, value in self.samples(subject):
-                if value is not None:
-                    texts = ["" if each is None else str(each) for each in shared + own]
-                    family.add_metric(texts, value)
-        return family
+    ) -> Family:
+        name, labels = PREFIX + self.name, shared_labels + self.labels
+        samples = [
+            Sample(name, labels, shared + own, value)
+            for shared, subject in subjects
+            for own, value in self.samples(subject)
+            if value is not None
+        ]
+        return Family(name, "counter" if self.is_counter else "gauge", self.help, samples)
 
 
 def single(name: str, text: str, value: Callable[[Subject], float | None]) -> Metric[Subject]:

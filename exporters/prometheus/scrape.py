@@ -1,16 +1,14 @@
-"""Builds a scrape from the daemon's report, as a prometheus-client collector."""
+"""Builds a scrape from the daemon's report."""
 
-from collections.abc import Iterator
-
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import Metric as Family
-from prometheus_client.registry import Collector
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 from gpucollect.collector.daemon import Daemon
 from gpucollect.collector.report import Report, State
 from gpucollect.exporters.prometheus.budget import usual_budget, within_budget
 from gpucollect.exporters.prometheus.collective_metrics import COLLECTIVES, MEMBERSHIPS
 from gpucollect.exporters.prometheus.daemon_metrics import DAEMON, RUN_INFO
+from gpucollect.exporters.prometheus.exposition import Family, exposition
 from gpucollect.exporters.prometheus.finding_metrics import finding_families
 from gpucollect.exporters.prometheus.gpu_metrics import GPU_GAUGES, GPU_LABELS, GPU_TOTALS
 from gpucollect.exporters.prometheus.metric import PREFIX
@@ -26,36 +24,33 @@ from gpucollect.exporters.prometheus.process_metrics import (
 )
 from gpucollect.exporters.prometheus.step_metrics import RECENT_STEP, STEP_TOTALS
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+class Scraper:
+    """Gives the text of `/metrics`."""
 
-class DaemonCollector(Collector):
-    def __init__(self, daemon: Daemon, max_series: int | None) -> None:
+    def __init__(self, daemon: Daemon, max_series: int | None = None) -> None:
         self._daemon = daemon
         self._max_series = max_series
 
-    def collect(self) -> Iterator[Family]:
+    def __call__(self) -> bytes:
         health = self._daemon.health()
-        report = self._daemon.report(max_kernels=0)
+        report = self._daemon.report(max_kernels=0, has_history=False)
         families = [
             *report_families(report),
             *(metric.family((), [((), health)]) for metric in DAEMON),
         ]
         per_run = self._daemon.sharing.series_per_run if self._daemon.sharing else None
         budget = self._max_series or usual_budget(len(report.gpus))
-        return (family for family in within_budget(families, budget, per_run) if family.samples)
+        return exposition(within_budget(families, budget, per_run)) + self._own_process()
 
+    @cached_property
+    def _own_process(self) -> Callable[[], bytes]:
+        """The library takes long to import, and a short job may never be scraped."""
+        from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-class Scraper:
-    """Gives the text of `/metrics`."""
-
-    def __init__(self, daemon: Daemon, max_series: int | None = None) -> None:
-        self._registry = CollectorRegistry()
-        self._registry.register(DaemonCollector(daemon, max_series))
-        ProcessCollector(namespace=f"{PREFIX}daemon", registry=self._registry)
-
-    def __call__(self) -> bytes:
-        return generate_latest(self._registry)
+        registry = CollectorRegistry()
+        ProcessCollector(namespace=f"{PREFIX}daemon", registry=registry)
+        return partial(generate_latest, registry)
 
 
 def report_families(report: Report) -> Iterator[Family]:

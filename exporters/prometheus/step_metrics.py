@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from prometheus_client.core import HistogramMetricFamily
-from prometheus_client.utils import floatToGoString
-
 from gpucollect.collector.step_report import BUCKET_BOUNDS_NS, Steps
-from gpucollect.exporters.prometheus.metric import PREFIX, Labels, Metric, seconds, single
+from gpucollect.exporters.prometheus.exposition import Family, Labels, Sample
+from gpucollect.exporters.prometheus.metric import PREFIX, Metric, seconds, single
+
+_BOUNDS = (*(repr(each / 1e9) for each in BUCKET_BOUNDS_NS), "+Inf")
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,15 @@ class StepHistogram:
 
     def family(
         self, shared_labels: tuple[str, ...], subjects: Iterable[tuple[Labels, Steps]]
-    ) -> HistogramMetricFamily:
-        family = HistogramMetricFamily(PREFIX + self.name, self.help, labels=shared_labels)
-        bounds = [floatToGoString(each / 1e9) for each in BUCKET_BOUNDS_NS]  # type: ignore[no-untyped-call]
-        for labels, steps in subjects:
-            buckets = [*zip(bounds, steps.buckets, strict=True), ("+Inf", steps.count)]
-            texts = ["" if each is None else str(each) for each in labels]
-            family.add_metric(texts, buckets, steps.total_ns / 1e9)
-        return family
+    ) -> Family:
+        name, samples = PREFIX + self.name, []
+        bucket, labels = f"{name}_bucket", shared_labels + self.labels
+        for shared, steps in subjects:
+            counts = zip(_BOUNDS, (*steps.buckets, steps.count), strict=True)
+            samples += [Sample(bucket, labels, (*shared, bound), count) for bound, count in counts]
+            samples.append(Sample(f"{name}_count", shared_labels, shared, steps.count))
+            samples.append(Sample(f"{name}_sum", shared_labels, shared, steps.total_ns / 1e9))
+        return Family(name, "histogram", self.help, samples)
 
 
 STEP_TOTALS: tuple[StepHistogram | Metric[Steps], ...] = (

@@ -2,6 +2,9 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from gpucollect.exporters.prometheus.exposition import exposition
+from gpucollect.exporters.prometheus.scrape import report_families
+
 
 class Scrape:
     def __init__(self, text):
@@ -39,3 +42,7 @@ class Scrape:
             for key, value in self.series.items()
             if key[0].endswith("_total") and not key[0].startswith("daemon_")
         }
+
+
+def scrape_of(report):
+    return Scrape(exposition(report_families(report)).decode())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gpucollect.collector.aggregator.arrays import median
 from gpucollect.collector.records import UNNAMED, Int64s
 
 MIN_PIECES = 2
@@ -80,7 +81,7 @@ def _cut(sequence: Sequence, anchor: int, names: int) -> _Cut | None:
     ids = sequence.ids
     places = (ids == anchor).nonzero()[0]
     lengths = np.diff(places)
-    length = _median(lengths)
+    length = median(lengths)
     alike = np.abs(lengths - length) <= length * LENGTH_TOLERANCE
     pieces = int(alike.sum())
     if pieces < max(MIN_PIECES, _MIN_ALIKE * len(lengths)):
@@ -100,7 +101,7 @@ def _cut(sequence: Sequence, anchor: int, names: int) -> _Cut | None:
     if not is_whole and not dominates:
         return None
     foreign_ns = int(sequence.durations_ns[inner][is_foreign[inner]].sum())
-    return _Cut(Period(anchor, length, has_uploads), _median(np.diff(times_ns)), foreign_ns)
+    return _Cut(Period(anchor, length, has_uploads), median(np.diff(times_ns)), foreign_ns)
 
 
 def _in_same_order(ids: Int64s, places: Int64s, alike: NDArray[np.bool_]) -> bool:
@@ -126,12 +127,6 @@ def _steadiest(sequence: Sequence, counts: Int64s, period: Period) -> Period:
     for anchor, places in zip(rivals.tolist(), all_places.reshape(len(rivals), -1), strict=True):
         alike = np.abs(np.diff(places) - period.length) <= period.length * LENGTH_TOLERANCE
         if alike.mean() >= _MIN_ALIKE:
-            medians.append((_median(np.diff(sequence.starts[places])), anchor))
+            medians.append((median(np.diff(sequence.starts[places])), anchor))
     anchor = sorted(medians)[len(medians) // 2][1] if medians else period.anchor
     return Period(anchor, period.length, period.has_uploads)
-
-
-def _median(values: Int64s) -> float:
-    """Many times faster than numpy's own on a few values."""
-    ordered = np.sort(values)
-    return (int(ordered[len(ordered) // 2]) + int(ordered[(len(ordered) - 1) // 2])) / 2

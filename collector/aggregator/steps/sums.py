@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpucollect.collector.aggregator.arrays import median
 from gpucollect.collector.aggregator.intervals import NO_SPANS, Spans, joined
 from gpucollect.collector.step_report import BUCKET_BOUNDS_NS, StepBreakdown, StepPoint, Steps
 
@@ -57,7 +58,7 @@ class StepSums:
     def last_ns(self) -> int:
         return int(self.latest.ends[-1] - self.latest.starts[-1]) if self.count else 0
 
-    def snapshot(self) -> Steps | None:
+    def snapshot(self, has_history: bool = True) -> Steps | None:
         if not self.count:
             return None
         durations_ns = self.latest.ends - self.latest.starts
@@ -65,15 +66,18 @@ class StepSums:
         return Steps(
             self.count,
             self.total_ns,
-            round(np.median(durations_ns)) if is_exact else self._binned_median_ns(),
-            round(np.median(durations_ns[-RECENT_STEPS:])),
+            round(median(durations_ns)) if is_exact else self._binned_median_ns(),
+            round(median(durations_ns[-RECENT_STEPS:])),
             self.range_name is None,
             self.range_name,
             tuple(self._buckets.cumsum()[:-1].tolist()),
             self._breakdown(),
-            self._series(),
-            tuple(zip(self.latest.starts.tolist(), self.latest.ends.tolist(), strict=True)),
+            self._series() if has_history else (),
+            self._latest_spans() if has_history else (),
         )
+
+    def _latest_spans(self) -> tuple[tuple[int, int], ...]:
+        return tuple(zip(self.latest.starts.tolist(), self.latest.ends.tolist(), strict=True))
 
     def _binned_median_ns(self) -> int:
         middle = self._bins.cumsum().searchsorted(self.count / 2)

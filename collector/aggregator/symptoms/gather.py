@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from gpucollect.collector.aggregator.gpus import Gpu
 from gpucollect.collector.aggregator.runs import Account, Run, WorkSums
 from gpucollect.collector.aggregator.samples import GpuSamples
@@ -35,9 +33,10 @@ Samples = Mapping[Gpu, GpuSamples]
 Findings = tuple[Finding, ...]
 
 
-def findings_of(runs: Sequence[Run], samples: Samples) -> tuple[Findings, Findings]:
+def findings_of(runs: Sequence[Run], samples: Samples, of_whole: bool) -> tuple[Findings, Findings]:
     """All, and the active ones. What began too lately to weigh on the whole run is in both."""
-    whole = [each for run in runs for each in find_all(evidence_of(run, samples, False))]
+    whole_runs = runs if of_whole else ()
+    whole = [each for run in whole_runs for each in find_all(evidence_of(run, samples, False))]
     active = [each for run in runs for each in find_all(evidence_of(run, samples, True))]
     places: defaultdict[tuple[str, str], set[object]] = defaultdict(set)
     for each in whole:
@@ -123,7 +122,8 @@ def _mean_step_ns(sums: WorkSums, is_recent: bool) -> int | None:
     if not steps.count:
         return None
     if is_recent:
-        return int(np.mean((steps.latest.ends - steps.latest.starts)[-_RECENT_STEPS:]))
+        recent_ns = (steps.latest.ends - steps.latest.starts)[-_RECENT_STEPS:]
+        return int(recent_ns.sum()) // len(recent_ns)
     return steps.total_ns // steps.count
 
 

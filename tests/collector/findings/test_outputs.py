@@ -3,28 +3,20 @@
 import io
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
-from prometheus_client import generate_latest
 
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.findings.evidence import Evidence
 from gpucollect.collector.findings.finding import Finding
 from gpucollect.collector.findings.kind import FindingKind
 from gpucollect.collector.findings.ranking import find_all
-from gpucollect.exporters.prometheus.scrape import report_families
 from gpucollect.exporters.terminal.summary import print_summary
 from tests.support.jobs import US, Job, report_of, train
-from tests.support.scrape import Scrape
+from tests.support.scrape import scrape_of
 from tests.support.streams import MS, SECOND, T0
 
 stalled = partial(train, wait=100 * MS)
-
-
-def scrape_of(report):
-    families = SimpleNamespace(collect=partial(report_families, report))
-    return Scrape(generate_latest(families).decode())
 
 
 def test_a_late_fault_shows_and_then_clears_whoever_looks():

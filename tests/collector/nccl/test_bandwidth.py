@@ -6,13 +6,11 @@ import re
 
 import numpy as np
 import pytest
-from prometheus_client import generate_latest
 
 from gpucollect.collector.nccl.operations import Flag, Op, Protocol
 from gpucollect.collector.records import Kind
-from gpucollect.exporters.prometheus.scrape import report_families
 from tests.support.collectives import GEMM, NcclRank, calls, launched, played, together, world
-from tests.support.scrape import Scrape
+from tests.support.scrape import scrape_of
 from tests.support.streams import MS, SECOND, aggregate
 
 MIB = 1 << 20
@@ -38,14 +36,6 @@ def report_of(*works, size=4):
 
 def timed(report):
     return {(b.op, b.count, b.total_ns, b.payload_bytes, b.bus_bytes) for b in report.bandwidths()}
-
-
-def scrape_of(report):
-    class Registry:
-        def collect(self):
-            return report_families(report)
-
-    return Scrape(generate_latest(Registry()).decode())
 
 
 def test_every_row_of_nccl_tests(corpus):
