@@ -186,6 +186,17 @@ def test_no_gpu_is_one_line_and_leaves_nothing(environment, tmp_path, driver):
     assert not (tmp_path / "results").exists()
 
 
+def test_a_clone_in_the_working_folder_does_not_stand_in_for_the_install(
+    environment, tmp_path, monkeypatch
+):
+    package = tmp_path / "clone/gpucollect"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("raise SystemExit('the clone was imported')")
+    monkeypatch.chdir(package.parent)
+    trial = run_trial(tmp_path / "survey", "work_jobs.survey", variables=environment())
+    assert not trial.trouble, trial.last_words()
+
+
 def test_a_job_that_crashes_or_hangs_is_named_as_such(environment, tmp_path):
     crashing = environment(STANDIN_FAULTS="crash_on_release")
     trial = run_trial(tmp_path / "crash", "work_jobs.placement", variables=crashing)

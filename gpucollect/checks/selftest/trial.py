@@ -20,6 +20,8 @@ TIMEOUT_S = 180
 
 _GRACE_S = 5
 _JOB = "gpucollect.checks.selftest.job"
+# Without -P, a clone in the working folder would stand in for the install, and has no probe.
+_MODULE = (sys.executable, "-P", "-m")
 
 
 @dataclass(frozen=True)
@@ -68,20 +70,11 @@ def run_trial(
     notes, capture, log = (stem.with_suffix(each) for each in (".json", ".gpucap", ".log"))
     for stale in (notes, capture):
         stale.unlink(missing_ok=True)
-    command = [sys.executable, "-m", _JOB, job, str(notes), *map(str, arguments)]
+    command = [*_MODULE, _JOB, job, str(notes), *map(str, arguments)]
     if collect:
-        options = ["--name", f"selftest-{stem.name}", "--http", ":0", "--capture", str(capture)]
-        command = [
-            sys.executable,
-            "-m",
-            "gpucollect",
-            "run",
-            *options,
-            *run_options,
-            "--overwrite",
-            "--",
-            *command,
-        ]
+        outputs = ["--http", ":0", "--capture", str(capture), "--overwrite"]
+        options = ["--name", f"selftest-{stem.name}", *outputs, *run_options]
+        command = [*_MODULE, "gpucollect", "run", *options, "--", *command]
     status = _run(command, {**os.environ, **(variables or {})}, log, timeout_s)
     return Trial(stem, _trouble(status, log, timeout_s))
 
