@@ -39,5 +39,9 @@ def gaps(version: int) -> tuple[str, ...]:
     if version < _FIRST_WITH_API_EVENTS:
         return replays, "symmetric-memory kernels are not reported"
     if version < _FIRST_WITH_COPY_EVENTS:
-        return replays, "symmetric-memory and copy-engine collectives have bytes but no peers"
+        return (
+            replays,
+            "symmetric-memory kernels have bytes but no peers",
+            "copy-engine collectives are not reported, so their bytes count as copies",
+        )
     return replays, "Broadcast and symmetric-memory kernels may have bytes but no bandwidth"
