@@ -102,9 +102,9 @@ def blocks(
     if results.picture is not None:
         _draw(scenarios, by, results.picture)
     if results.is_json:
-        results.write(json.dumps({"scenarios": [each.to_dict() for each in scenarios]}) + "\n")
+        results.text.write(json.dumps({"scenarios": [each.to_dict() for each in scenarios]}) + "\n")
     else:
-        results.write("\n".join(map(scenario_text, scenarios)))
+        results.text.write("\n".join(map(scenario_text, scenarios)))
         if output is None:
             notify("-o plot.png draws the picture")
 
@@ -117,8 +117,8 @@ def _read(
     from gpucollect.replay.readers.formats import open_recordings
     from gpucollect.replay.tables import load_tables
 
-    results.refuse_to_replace(paths)
-    file = results.file
+    results.text.refuse_to_replace(paths)
+    file = results.text.file
     if file and file.is_file() and file.stat().st_size and is_result(file):
         raise GpucollectError(f"{file}: is an examiner's result, so it is not overwritten")
     if kernel is None:

@@ -1,6 +1,5 @@
 """`gpucollect diff`."""
 
-import io
 import json
 import re
 import sys
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gpucollect.cli.destination import Destination
 from gpucollect.cli.notices import notify
 from gpucollect.cli.options import FILE, Parsed, comm_kernel_option
 from gpucollect.collector.errors import GpucollectError
@@ -55,26 +55,20 @@ def diff(
     comm_kernels: tuple[str, ...],
 ) -> None:
     """Say what changed in a step from recording A to recording B. Each may be a folder."""
-    from gpucollect.exporters.atomic import write_atomically
     from gpucollect.exporters.terminal.diff import draw_comparison
-    from gpucollect.exporters.terminal.prose import encodable_in
     from gpucollect.exporters.terminal.screen import rendered
     from gpucollect.replay.analysis.diff.comparison import compare
     from gpucollect.replay.analysis.diff.side import read_side
-    from gpucollect.replay.readers.formats import open_recordings, refuse_to_replace_recording
+    from gpucollect.replay.readers.formats import open_recordings
 
-    output = None if output == Path("-") else output
-    refuse_to_replace_recording(output)
+    destination = Destination.of(output)
+    destination.refuse_to_replace()
     sides = (read_side(str(each), open_recordings([each], notify), comm_kernels) for each in (a, b))
     result = compare(*sides)
-    if output_format == "json" or (output_format is None and output and output.suffix == ".json"):
-        text = json.dumps(result.to_dict(), indent=2) + "\n"
+    if (output_format or destination.suffix) == "json":
+        destination.write(json.dumps(result.to_dict(), indent=2) + "\n")
     else:
-        text = rendered(partial(draw_comparison, result), io.StringIO() if output else sys.stdout)
-    if output is None:
-        sys.stdout.write(encodable_in(sys.stdout, text))
-    else:
-        write_atomically(output, text.encode())
+        destination.write(rendered(partial(draw_comparison, result), destination.screen))
     if fail_over is not None:
         _judge(result, fail_over)
 

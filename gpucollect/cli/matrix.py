@@ -1,7 +1,5 @@
 """`gpucollect matrix`."""
 
-import io
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import click
 from click.core import ParameterSource
 
 from gpucollect.cli import options
+from gpucollect.cli.destination import Destination
 from gpucollect.cli.notices import notify
 from gpucollect.cli.remote import remote_from, remote_options
 from gpucollect.collector.nccl.operations import Op
@@ -87,42 +86,36 @@ def matrix(
     from gpucollect.exporters.matrix.grid import Value
     from gpucollect.exporters.matrix.selection import Selection
     from gpucollect.exporters.matrix.traffic import Traffic
-    from gpucollect.replay.readers.formats import refuse_to_replace_recording
 
-    output = None if output == Path("-") else output
-    form = output_format or _format_of(output)
+    destination = Destination.of(output)
+    form = output_format or _format_of(destination)
     window_s = _checked_window(window_s)
-    http_source = click.get_current_context().get_parameter_source("http")
-    if paths and http_source == ParameterSource.COMMANDLINE:
-        raise click.UsageError("give recordings or --http, not both")
-    if form in _PICTURES and output is None and sys.stdout.isatty():
+    _refuse_conflicts(bool(paths), links, zero_copy)
+    if form in _PICTURES and destination.is_terminal:
         raise click.UsageError(f"a picture needs a file: add -o matrix.{form}")
     if zero_copy and form in _PICTURES:
         raise click.UsageError("--zero-copy is a table: text, csv or json")
-    if zero_copy:
-        _refuse_with("--zero-copy", _OF_THE_MATRIX)
-    if links:
-        _refuse_with("--links", (*_OF_THE_MATRIX, "layout", "zero_copy"))
-    refuse_to_replace_recording(output)
+    destination.refuse_to_replace()
     if paths:
         traffic = Traffic.of(aggregate(paths, notify=notify), window_s)
     else:
         traffic = Traffic.at(remote_from(http, token_file, tls_ca), window_s)
-    screen = sys.stdout if output is None else io.StringIO()
+    screen = destination.screen
     if links or zero_copy:
         document = documents.links_document if links else documents.zero_copy_document
-        _write(document(traffic.context, form, screen, notify), output)
+        destination.write(document(traffic.context, form, screen, notify))
         return
     wanted = {name: view[name] for name in _FILTERS if view[name]}
     selection = Selection(wanted, view["between"], tuple(dict.fromkeys(view["by"])))
     sheet = traffic.sheet(selection, Value(view["value"]), view["layout"] == "comscribe")
-    _write(documents.matrix_document(traffic, selection, sheet, form, screen, notify), output)
+    destination.write(documents.matrix_document(traffic, selection, sheet, form, screen, notify))
 
 
-def _format_of(output: Path | None) -> str:
-    suffix = output.suffix.lower().removeprefix(".") if output else ""
+def _format_of(destination: Destination) -> str:
+    suffix = destination.suffix
     if suffix not in (*_FORMATS, "txt", ""):
-        raise click.UsageError(f"{output}: say with --format which of {', '.join(_FORMATS)} it is")
+        formats = ", ".join(_FORMATS)
+        raise click.UsageError(f"{destination.file}: say with --format which of {formats} it is")
     return suffix if suffix in _FORMATS else "text"
 
 
@@ -136,20 +129,19 @@ def _checked_window(window_s: float | None) -> float | None:
     return int(window_s) if window_s and window_s.is_integer() else window_s
 
 
+def _refuse_conflicts(has_paths: bool, links: bool, zero_copy: bool) -> None:
+    http_source = click.get_current_context().get_parameter_source("http")
+    if has_paths and http_source == ParameterSource.COMMANDLINE:
+        raise click.UsageError("give recordings or --http, not both")
+    if zero_copy:
+        _refuse_with("--zero-copy", _OF_THE_MATRIX)
+    if links:
+        _refuse_with("--links", (*_OF_THE_MATRIX, "layout", "zero_copy"))
+
+
 def _refuse_with(flag: str, names: tuple[str, ...]) -> None:
     context = click.get_current_context()
     for parameter in context.command.params:
         is_given = context.get_parameter_source(parameter.name or "") != ParameterSource.DEFAULT
         if parameter.name in names and is_given:
             raise click.UsageError(f"{parameter.opts[0]} does not apply to {flag}")
-
-
-def _write(document: str | bytes, output: Path | None) -> None:
-    from gpucollect.exporters.atomic import write_atomically
-
-    if isinstance(document, str):
-        document = document.encode("utf-8" if output else sys.stdout.encoding, "backslashreplace")
-    if output is None:
-        sys.stdout.buffer.write(document)
-    else:
-        write_atomically(output, document)

@@ -1,17 +1,16 @@
 """`gpucollect report`."""
 
-import io
 import json
-import sys
 from pathlib import Path
 
 import click
 
 from gpucollect.cli.critical_path import critical_path_options, load_with_path
+from gpucollect.cli.destination import Destination
 from gpucollect.cli.notices import notify
 from gpucollect.cli.options import FILE, comm_kernel_option, hang_after_option, recordings_argument
 
-_SUFFIXES = {".json": "json", ".html": "html", ".htm": "html"}
+_SUFFIXES = {"json": "json", "html": "html", "htm": "html"}
 
 
 @click.command()
@@ -41,22 +40,20 @@ def report(
     They can be captures, or from the PyTorch profiler, nvprof, Nsight Systems, NCCL or RCCL.
     """
     from gpucollect.api import aggregate
-    from gpucollect.exporters.atomic import write_atomically
     from gpucollect.exporters.overview.build import recorded_overview
     from gpucollect.exporters.page.document import recorded_page
     from gpucollect.exporters.terminal.critical_path import print_critical_path
     from gpucollect.exporters.terminal.summary import print_summary
-    from gpucollect.replay.readers.formats import refuse_to_replace_recording
 
-    output = None if output == Path("-") else output
-    form = output_format or _format_of(output)
-    if form == "html" and output is None and sys.stdout.isatty():
+    destination = Destination.of(output)
+    form = output_format or _format_of(destination)
+    if form == "html" and destination.is_terminal:
         raise click.UsageError("a page needs a file: add -o report.html")
     if form == "html" and critical_path:
         raise click.UsageError("--critical-path is text or json")
     if not critical_path and (step, rank) != (None, None):
         raise click.UsageError("--step and --rank belong to --critical-path")
-    refuse_to_replace_recording(output)
+    destination.refuse_to_replace()
     path = None
     if critical_path:
         result, path = load_with_path(paths, comm_kernels, hang_after_s, step, rank)
@@ -65,25 +62,22 @@ def report(
             paths, comm_kernels=comm_kernels, hang_after_s=hang_after_s, notify=notify
         )
         result = aggregator.report(max_kernels=0 if form == "html" else None)
-    text = io.StringIO()
-    destination = sys.stdout if output is None else text
     if form == "text":
-        print_summary(result, destination)
-        if path:
-            print_critical_path(path, destination)
+        with destination.opened() as file:
+            print_summary(result, file)
+            if path:
+                print_critical_path(path, file)
     elif form == "json":
         more = {"critical_path": path.to_dict()} if path else {}
         destination.write(json.dumps(result.to_dict() | more, indent=2) + "\n")
     else:
-        destination.write(recorded_page(recorded_overview(aggregator)))
+        destination.write(recorded_page(recorded_overview(aggregator)).encode())
     if form != "text" and not (result.has_gpu_work or result.has_traffic or result.counters):
         notify("no GPU work was recorded")
-    if output is not None:
-        write_atomically(output, text.getvalue().encode())
 
 
-def _format_of(output: Path | None) -> str:
-    suffix = output.suffix.lower() if output else ""
-    if suffix == ".csv":
-        raise click.UsageError(f"{output}: a report is text, json or html; say which with --format")
-    return _SUFFIXES.get(suffix, "text")
+def _format_of(destination: Destination) -> str:
+    if destination.suffix == "csv":
+        problem = "a report is text, json or html; say which with --format"
+        raise click.UsageError(f"{destination.file}: {problem}")
+    return _SUFFIXES.get(destination.suffix, "text")

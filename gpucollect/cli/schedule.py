@@ -89,7 +89,7 @@ def schedule(
 
     inputs["profile"] += inputs.pop("more_profiles")
     results = Results.of(output_format, output)
-    results.refuse_to_replace(each for each in inputs.values() if isinstance(each, Path))
+    results.text.refuse_to_replace(each for each in inputs.values() if isinstance(each, Path))
     if graph_picture is not None:
         format_of(graph_picture)
         if results.picture and results.picture.resolve() == graph_picture.resolve():
@@ -100,9 +100,9 @@ def schedule(
     if graph_picture is not None:
         save(graph_figure(comparison), graph_picture)
     if results.is_json:
-        results.write(json.dumps(comparison.to_dict()) + "\n")
+        results.text.write(json.dumps(comparison.to_dict()) + "\n")
     else:
-        results.write(schedule_text(comparison))
+        results.text.write(schedule_text(comparison))
 
 
 def _read(inputs: dict[str, Any]) -> "TaskGraph":
