@@ -12,34 +12,30 @@ import click
 from gpucollect.cli.notices import notify
 from gpucollect.cli.options import FILE, Parsed
 from gpucollect.cli.results import Results, results_options
+from gpucollect.cli.times import TIME_NS
 from gpucollect.collector.errors import GpucollectError
 
 if TYPE_CHECKING:
     from gpucollect.collector.messages import Limits
     from gpucollect.replay.analysis.blocks.scenario import Scenario
 
-_QUANTITY = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(\D*)")
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(\D*)")
 _CAPABILITY = re.compile(r"([1-9]\d?)\.(\d)")
-_NANOSECONDS = {"": 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "µs": 10**3, "ns": 1}
 _BYTES = {"": 1, "b": 1, "k": 1024, "kb": 1024, "kib": 1024}
 _MAX_NAME_IN_FILE = 60
 
 
-def _quantity(text: str, units: dict[str, int], example: str, least: int = 0) -> int:
-    match = _QUANTITY.fullmatch(text.strip().lower())
-    if not match or match[2] not in units or Decimal(match[1]) * units[match[2]] < least:
-        raise GpucollectError(f"{text!r} is not {example}")
-    return round(Decimal(match[1]) * units[match[2]])
+def _size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match or match[2] not in _BYTES or Decimal(match[1]) * _BYTES[match[2]] < 1:
+        raise GpucollectError(f"{text!r} is not a size, such as 164KiB")
+    return round(Decimal(match[1]) * _BYTES[match[2]])
 
 
 def _capability(text: str) -> tuple[int, int]:
     if not (match := _CAPABILITY.fullmatch(text.strip())):
         raise GpucollectError(f"{text!r} is not a compute capability, such as 8.0")
     return int(match[1]), int(match[2])
-
-
-_TIME = Parsed("time", lambda text: _quantity(text, _NANOSECONDS, "a time, such as 0.5 or 20us"))
-_SIZE = Parsed("size", lambda text: _quantity(text, _BYTES, "a size, such as 164KiB", least=1))
 
 
 @click.command()
@@ -61,12 +57,12 @@ _SIZE = Parsed("size", lambda text: _quantity(text, _BYTES, "a size, such as 164
 )
 @click.option("--min-sm", type=click.IntRange(0), metavar="N", help="The first SM to show.")
 @click.option("--max-sm", type=click.IntRange(0), metavar="N", help="The last SM to show.")
-@click.option("--start", "start_ns", type=_TIME, help="From this time: seconds, or ms, us, ns.")
-@click.option("--end", "end_ns", type=_TIME, help="Up to this time.")
+@click.option("--start", "start_ns", type=TIME_NS, help="From this time: seconds, or ms, us, ns.")
+@click.option("--end", "end_ns", type=TIME_NS, help="Up to this time.")
 @click.option(
     "--sm-threads", type=click.IntRange(1, 1 << 20), metavar="N", help="Per SM.  [default: 2048]"
 )
-@click.option("--sm-shared-memory", type=_SIZE, help="Per SM.  [default: 64KiB]")
+@click.option("--sm-shared-memory", type=Parsed("size", _size), help="Per SM.  [default: 64KiB]")
 def blocks(
     paths: tuple[Path, ...],
     directory: Path | None,

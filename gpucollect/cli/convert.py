@@ -6,21 +6,13 @@ from pathlib import Path
 
 import click
 
-from gpucollect.cli.interrupts import until_interrupted
+from gpucollect.cli.interrupts import interruptible
 from gpucollect.cli.notices import notify
 from gpucollect.cli.options import FILE, Parsed, comm_kernel_option, recordings_argument
+from gpucollect.cli.times import TIME_S
 from gpucollect.collector.errors import GpucollectError
 
-_TIME = re.compile(r"(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*(ns|us|ms|s|m|min|h|)", re.ASCII)
-_UNITS_S = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600}
 _RANKS = re.compile(r"(\d{1,6})(?:-(\d{1,6}))?", re.ASCII)
-
-
-def _seconds(text: str) -> float:
-    match = _TIME.fullmatch(text.strip())
-    if match is None:
-        raise GpucollectError(f"{text!r} is not a time from the start, such as 1.5, 250ms or 10m")
-    return float(match[1]) * _UNITS_S[match[2]]
 
 
 def _ranks(text: str) -> frozenset[int]:
@@ -42,8 +34,8 @@ def _ranks(text: str) -> frozenset[int]:
     required=True,
     help="Its suffix chooses the format: .gpucap, .json or .json.gz (Perfetto), .csv, .om.",
 )
-@click.option("--start", type=Parsed("time", _seconds), help="Seconds from the recording's start.")
-@click.option("--end", type=Parsed("time", _seconds), help="Likewise. Both take units: 250ms, 10m.")
+@click.option("--start", type=TIME_S, help="Seconds from the recording's start.")
+@click.option("--end", type=TIME_S, help="Likewise. Both take units: 250ms, 10m.")
 @click.option(
     "--rank", "ranks", type=Parsed("ranks", _ranks), multiple=True, help="Keep these: 3, or 0,4-7."
 )
@@ -74,8 +66,5 @@ def convert(
     except GpucollectError as error:
         raise click.UsageError(str(error)) from error
     options = {"sanitize": sanitize, "overwrite": overwrite}
-    # SIGTERM then removes the unfinished file, as Ctrl-C does.
-    with until_interrupted():
+    with interruptible():
         convert_files(paths, output, selection, notify, comm_kernels=comm_kernels, **options)
-        return
-    raise click.Abort

@@ -5,6 +5,8 @@ import signal
 import time
 from collections.abc import Iterator
 
+import click
+
 _NAP_S = 3600
 
 
@@ -21,6 +23,15 @@ def until_interrupted() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """Either signal unwinds the block, which removes an unfinished file, and ends the command."""
+    with until_interrupted():
+        yield
+        return
+    raise click.Abort
 
 
 def wait_forever() -> None:

@@ -2,7 +2,7 @@
 
 import click
 
-from gpucollect.cli.interrupts import until_interrupted
+from gpucollect.cli.interrupts import interruptible
 from gpucollect.cli.notices import notify
 from gpucollect.collector.text import printable
 
@@ -49,9 +49,6 @@ def rccl(
         keep_times=not no_times,
         overwrite=overwrite,
     )
-    # SIGTERM then removes the unfinished file, as Ctrl-C does.
-    with until_interrupted():
+    with interruptible():
         for path in convert(request, notify):
             click.echo(printable(str(path)))
-        return
-    raise click.Abort

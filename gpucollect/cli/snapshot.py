@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from gpucollect.cli import options
-from gpucollect.cli.interrupts import until_interrupted
+from gpucollect.cli.interrupts import interruptible
 from gpucollect.cli.notices import notify
 from gpucollect.collector.endpoint import Endpoint, own_endpoints
 from gpucollect.collector.errors import GpucollectError, os_reason
@@ -50,12 +50,9 @@ def snapshot(
         raise GpucollectError(f"{output}: already exists; --overwrite replaces it")
     endpoints, run = ([connect], run) if connect else _nearest(run)
     held = find_run(endpoints, run, hang, notify)
-    # SIGTERM then removes the unfinished file, as Ctrl-C does.
-    with until_interrupted():
+    with interruptible():
         _save(output, snapshot_pieces(held, hang, notify))
         notify(f"saved the {'hang' if hang else 'latest records'} of run {held.name} to {output}")
-        return
-    raise click.Abort
 
 
 def _nearest(run: str | None) -> tuple[list[Endpoint], str | None]:
