@@ -30,6 +30,8 @@ HEALTHY_NVML = {
     "0.link_peer.0": 1,
     "0.link_tx_kib.0": 9,
 }
+# Hides torch, which cannot run on the stand-in, and cupti-python, whose licence bars it.
+WITHOUT_TORCH = "import sys\nsys.modules.update(torch=None, cupti=None)\n"
 TORCH_CHECKS = {
     "torch_step",
     "torch_nvtx",
@@ -94,9 +96,7 @@ class Outcome:
 
 @pytest.fixture
 def environment(node):
-    """Hides torch, which cannot run on the stand-in, and cupti-python, whose licence bars it."""
-    hiding = "import sys\nsys.modules.update(torch=None, cupti=None)\n"
-    (node.folder / "sitecustomize.py").write_text(hiding)
+    (node.folder / "sitecustomize.py").write_text(WITHOUT_TORCH)
     node.set_nvml(HEALTHY_NVML)
     return lambda **variables: node.environment(
         PYTHONPATH=node.folder, **{"STANDIN_GPUS": "0,1,2"} | variables
