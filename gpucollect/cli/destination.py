@@ -2,14 +2,18 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import click
+
 from gpucollect.collector.errors import GpucollectError
 from gpucollect.exporters.atomic import write_atomically
+
+_FORMATS = {"json": "json", "html": "html", "htm": "html", "csv": "csv", "png": "png", "svg": "svg"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,14 @@ class Destination:
     def screen(self) -> IO[str]:
         """What to fit text to, in width and colour."""
         return sys.stdout if self.file is None else io.StringIO()
+
+    def format_among(self, formats: Sequence[str]) -> str:
+        """Text, unless the suffix names a format. One that is not on offer would mislead."""
+        named = _FORMATS.get(self.suffix, "text")
+        if named not in formats:
+            choices = ", ".join(formats)
+            raise click.UsageError(f"{self.file}: say with --format which of {choices} it is")
+        return named
 
     def refuse_to_replace(self, inputs: Iterable[Path] = ()) -> None:
         """Any recording is refused. `inputs` are further files that the command reads."""

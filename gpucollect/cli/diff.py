@@ -18,6 +18,7 @@ from gpucollect.collector.errors import GpucollectError
 if TYPE_CHECKING:
     from gpucollect.replay.analysis.diff.result import Comparison
 
+_FORMATS = ("text", "json")
 _REGRESSED = 3
 _PERCENTAGE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9}) ?%")
 
@@ -36,7 +37,7 @@ def _share(text: str) -> Fraction:
 @click.option(
     "--format",
     "output_format",
-    type=click.Choice(["text", "json"]),
+    type=click.Choice(_FORMATS),
     help="[default: json if the output ends in .json, otherwise text]",
 )
 @click.option("-o", "--output", type=FILE, help="Write here instead of to stdout.")
@@ -62,10 +63,11 @@ def diff(
     from gpucollect.replay.readers.formats import open_recordings
 
     destination = Destination.of(output)
+    form = output_format or destination.format_among(_FORMATS)
     destination.refuse_to_replace()
     sides = (read_side(str(each), open_recordings([each], notify), comm_kernels) for each in (a, b))
     result = compare(*sides)
-    if (output_format or destination.suffix) == "json":
+    if form == "json":
         destination.write(json.dumps(result.to_dict(), indent=2) + "\n")
     else:
         destination.write(rendered(partial(draw_comparison, result), destination.screen))

@@ -10,7 +10,7 @@ from gpucollect.cli.destination import Destination
 from gpucollect.cli.notices import notify
 from gpucollect.cli.options import FILE, comm_kernel_option, hang_after_option, recordings_argument
 
-_SUFFIXES = {"json": "json", "html": "html", "htm": "html"}
+_FORMATS = ("text", "json", "html")
 
 
 @click.command()
@@ -18,7 +18,7 @@ _SUFFIXES = {"json": "json", "html": "html", "htm": "html"}
 @click.option(
     "--format",
     "output_format",
-    type=click.Choice(["text", "json", "html"]),
+    type=click.Choice(_FORMATS),
     help="[default: by the output's suffix, otherwise text]",
 )
 @click.option("-o", "--output", type=FILE, help="Write here instead of to stdout.")
@@ -46,7 +46,7 @@ def report(
     from gpucollect.exporters.terminal.summary import print_summary
 
     destination = Destination.of(output)
-    form = output_format or _format_of(destination)
+    form = output_format or destination.format_among(_FORMATS)
     if form == "html" and destination.is_terminal:
         raise click.UsageError("a page needs a file: add -o report.html")
     if form == "html" and critical_path:
@@ -74,10 +74,3 @@ def report(
         destination.write(recorded_page(recorded_overview(aggregator)).encode())
     if form != "text" and not (result.has_gpu_work or result.has_traffic or result.counters):
         notify("no GPU work was recorded")
-
-
-def _format_of(destination: Destination) -> str:
-    if destination.suffix == "csv":
-        problem = "a report is text, json or html; say which with --format"
-        raise click.UsageError(f"{destination.file}: {problem}")
-    return _SUFFIXES.get(destination.suffix, "text")

@@ -104,3 +104,9 @@ def test_every_view_uses_the_one_classifier_that_users_extend(tmp_path):
         assert ("dispatch<8> counts as compute" in text) == (not options)
         scrape = replayed_scrape(tmp_path, trace, *options)
         assert scrape.total_ns("comm_seconds_total") == comm_us * 1000
+
+
+@pytest.mark.parametrize("arguments", ["report a -o out.png", "diff a b -o out.html"])
+def test_text_is_not_written_under_another_formats_name(arguments, tmp_path):
+    result = gpucollect(*arguments.split(), status=2, cwd=tmp_path)
+    assert "say with --format" in result.stderr
