@@ -7,7 +7,6 @@ import argparse
 import json
 import math
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.fleet_history import JOB, import_node, import_recorded_series, instance
+from benchmarks.process_cost import cpu_s_of, peak_bytes_of
 from benchmarks.simulated_fleet import RUN, SimulatedFleet
 from tests.deploy.boards import BOARDS, RULES, panel_of, route, target_route, variable_routes
 from tests.deploy.full_node import GPUS
@@ -86,15 +86,6 @@ def _is_all_there(url, fleet):
     return is_whole and fewest >= RANGE_S // SCRAPE_S - 2
 
 
-def _cpu_s(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def _peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
-
-
 def _routes(board, now):
     yield from variable_routes(board, _VARIABLES, now, RANGE_S)
     for panel in BOARDS[board]["panels"]:
@@ -105,7 +96,7 @@ def _routes(board, now):
 
 def _cost_s(server, url):
     """The median time of an answer, and the server's CPU time for one, scraping included."""
-    times_s, cpu_s = [], _cpu_s(server.pid)
+    times_s, cpu_s = [], cpu_s_of(server.pid)
     for _ in range(TRIES):
         began = time.perf_counter()
         try:
@@ -114,7 +105,7 @@ def _cost_s(server, url):
             print(f"  {error}: {url}")
             return math.inf, math.nan
         times_s.append(time.perf_counter() - began)
-    return sorted(times_s)[TRIES // 2], (_cpu_s(server.pid) - cpu_s) / TRIES
+    return sorted(times_s)[TRIES // 2], (cpu_s_of(server.pid) - cpu_s) / TRIES
 
 
 def _slowest_s(server, url, board):
@@ -146,23 +137,27 @@ def main():
         server, url = _start(stack, folder, "victoria-metrics", scraping, *_SERVER_FLAGS)
         print(f"{arguments.nodes} nodes, {fleet.series:,} series, at {url}", flush=True)
         _bring_in(url, fleet)
-        print(f"peak so far: {_peak_bytes(server.pid) / 1e6:.0f} MB", flush=True)
+        print(f"peak so far: {peak_bytes_of(server.pid) / 1e6:.0f} MB", flush=True)
         peers = (f"-datasource.url={url}", f"-remoteWrite.url={url}")
         notifier = f"-notifier.url=http://127.0.0.1:{fleet.server_port}"
         rules, _ = _start(stack, folder, "vmalert", f"-rule={RULES}", notifier, *peers)
         alert_due = time.monotonic() + _ALERT_S
         time.sleep(_SETTLING_S)
-        cpu_s = _cpu_s(server.pid)
+        cpu_s = cpu_s_of(server.pid)
         time.sleep(_STEADY_S)
-        cores = (_cpu_s(server.pid) - cpu_s) / _STEADY_S
-        print(f"scraping and rules: {cores:.0%} of a core, {_peak_bytes(server.pid) / 1e6:.0f} MB")
+        cores = (cpu_s_of(server.pid) - cpu_s) / _STEADY_S
+        print(
+            f"scraping and rules: {cores:.0%} of a core, {peak_bytes_of(server.pid) / 1e6:.0f} MB"
+        )
         slowest_s = max(_slowest_s(server, url, board) for board in ("run", "fleet"))
-        peak_bytes = _peak_bytes(server.pid)
+        peak_bytes = peak_bytes_of(server.pid)
         print(f"load average {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores")
-        print(f"peak: {peak_bytes / 1e6:.0f} MB, and vmalert {_peak_bytes(rules.pid) / 1e6:.0f} MB")
+        print(
+            f"peak: {peak_bytes / 1e6:.0f} MB, and vmalert {peak_bytes_of(rules.pid) / 1e6:.0f} MB"
+        )
         for board in ("communication", "kernels"):
             _slowest_s(server, url, board)
-        print(f"peak with those: {_peak_bytes(server.pid) / 1e6:.0f} MB")
+        print(f"peak with those: {peak_bytes_of(server.pid) / 1e6:.0f} MB")
         while not fleet.alerts and time.monotonic() < alert_due:
             time.sleep(1)
         found = [_stragglers(url, board) for board in ("run", "fleet")]

@@ -3,12 +3,11 @@
 import json
 import re
 import time
-import urllib.request
 
 import msgspec
 
 from tests.deploy.boards import recorded_rules, route
-from tests.support.commands import http_get
+from tests.support.commands import http_get, http_post
 
 JOB = "gpucollect"
 _RULE_INTERVAL_S = 30
@@ -53,5 +52,4 @@ def _labels(series):
 def _import(url, rows):
     lines = [dict(zip(("metric", "timestamps", "values"), row, strict=True)) for row in rows]
     body = msgspec.json.Encoder().encode_lines(lines)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    opener.open(f"{url}/api/v1/import", body).close()
+    http_post(f"{url}/api/v1/import", body)

@@ -1,4 +1,4 @@
-"""The time and the memory of a command, with every process that it starts."""
+"""The time and the memory of a running process, or of a command with all that it starts."""
 
 import contextlib
 import os
@@ -12,12 +12,23 @@ from pathlib import Path
 
 _SAMPLE_S = 0.02
 _PSS = re.compile(r"^Pss: +(\d+) kB", re.MULTILINE)
+_PEAK_RESIDENT = re.compile(r"^VmHWM:\s+(\d+) kB", re.MULTILINE)
+_USER_TICKS, _SYSTEM_TICKS = 11, 12
 
 
 @dataclass(frozen=True)
 class Timing:
     wall_s: float
     cpu_s: float
+
+
+def cpu_s_of(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return (int(fields[_USER_TICKS]) + int(fields[_SYSTEM_TICKS])) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_bytes_of(pid: int) -> int:
+    return int(_PEAK_RESIDENT.findall(Path(f"/proc/{pid}/status").read_text())[0]) * 1024
 
 
 def timed(command: Sequence[str]) -> Timing:

@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import time
-import urllib.request
 from functools import partial
 
 import pytest
@@ -23,7 +22,7 @@ from tests.deploy.boards import (
     recorded_rules,
     route,
 )
-from tests.support.commands import http_get, wait_until
+from tests.support.commands import http_get, http_post, wait_until
 from tests.support.ports import listening_port
 
 ALERTS = re.findall(r"alert: (\w+)", RULES.read_text())
@@ -86,8 +85,7 @@ def test_errors_from_before_a_job_are_not_new_to_victoriametrics(victoriametrics
         for gpu, values in {"old": [2, 2, 2, 2], "new": [2, 2, 3, 3]}.items()
         for n, value in enumerate(values)
     )
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    direct.open(f"{victoriametrics}/api/v1/import/prometheus", "".join(lines).encode()).close()
+    http_post(f"{victoriametrics}/api/v1/import/prometheus", "".join(lines).encode())
 
     def grown(query):
         http_get(f"{victoriametrics}/internal/force_flush")

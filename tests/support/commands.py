@@ -51,6 +51,10 @@ def http_get(url):
         return response.read().decode()
 
 
+def http_post(url, body):
+    _DIRECT.open(url, body, timeout=PATIENCE_S).close()
+
+
 def _read_if_there(path):
     try:
         return path.read_text()
