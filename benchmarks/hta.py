@@ -1,6 +1,6 @@
 """Checks that HolisticTraceAnalysis reads our Chrome traces, and finds our time breakdown in them.
 
-Usage: python -m benchmarks.hta PYTHON_WITH_HTA RECORDING...
+Usage: python -m benchmarks.hta RECORDING...
 """
 
 import json
@@ -12,6 +12,8 @@ from pathlib import Path
 import gpucollect
 from gpucollect.collector.report import Times
 
+_ENVIRONMENT = Path(__file__).resolve().parents[1] / "build" / "hta"
+_REQUIREMENTS = ("HolisticTraceAnalysis==0.5.0", "pandas<3")
 _COLUMNS = ("kernel_time(us)", "idle_time(us)", "compute_time(us)", "comp_comm_overlap_pctg")
 _IN_HTA = """
 import sys
@@ -24,9 +26,22 @@ times.merge(overlap, on="rank").to_json(sys.argv[2], orient="records")
 """
 
 
-def hta_command(python: str, folder: Path, result: Path) -> list[str]:
+def hta_python() -> str:
+    """HTA has an environment of its own, which the first call makes."""
+    python = str(_ENVIRONMENT / "bin" / "python")
+    installed = _ENVIRONMENT / "installed"
+    wanted = "\n".join(_REQUIREMENTS)
+    if not installed.exists() or installed.read_text() != wanted:
+        print(f"installing HolisticTraceAnalysis in {_ENVIRONMENT}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", _ENVIRONMENT], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *_REQUIREMENTS], check=True)
+        installed.write_text(wanted)
+    return python
+
+
+def hta_command(folder: Path, result: Path) -> list[str]:
     """Loads the folder, and writes its time breakdown and overlap."""
-    return [python, "-Wignore", "-c", _IN_HTA, str(folder), str(result)]
+    return [hta_python(), "-Wignore", "-c", _IN_HTA, str(folder), str(result)]
 
 
 def our_figures(times: Times) -> tuple[float, ...]:
@@ -34,25 +49,25 @@ def our_figures(times: Times) -> tuple[float, ...]:
     return times.span_ns / 1000, times.idle_ns / 1000, times.compute_ns / 1000, overlap
 
 
-def hta_figures(python: str, paths: list[str], ranks: list[int]) -> dict[int, tuple[float, ...]]:
+def hta_figures(paths: list[str], ranks: list[int]) -> dict[int, tuple[float, ...]]:
     with tempfile.TemporaryDirectory() as folder:
         for rank in ranks:
             gpucollect.convert(paths, Path(folder, f"rank{rank}.json"), ranks=[rank])
         result = Path(folder, "result")
-        subprocess.run(hta_command(python, Path(folder), result), check=True)
+        subprocess.run(hta_command(Path(folder), result), check=True)
         rows = json.loads(result.read_text())
     return {row["rank"]: tuple(row[column] for column in _COLUMNS) for row in rows}
 
 
 def main() -> None:
-    if len(sys.argv) < 3:
+    if len(sys.argv) < 2:
         sys.exit(__doc__)
-    python, *paths = sys.argv[1:]
+    paths = sys.argv[1:]
     processes = gpucollect.load(paths).processes
     ours = {each.rank: our_figures(each.work.times) for each in processes if each.work}
     if not ours or None in ours:
         sys.exit("the recordings need GPU work, and a rank for each process")
-    theirs = hta_figures(python, paths, list(ours))
+    theirs = hta_figures(paths, list(ours))
     print("rank: span, idle and compute in microseconds, and overlap in percent")
     for rank, figures in ours.items():
         verdict = "equal" if theirs.get(rank) == figures else f"HTA has {theirs.get(rank)}"

@@ -5,6 +5,8 @@ import os
 import re
 import resource
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -55,10 +57,16 @@ def peak_bytes(command: Sequence[str]) -> int:
 def _started(command: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
     # An installed package has its bytecode, so a checkout may keep its own too.
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
-        yield process
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
+    with tempfile.TemporaryFile() as notices:
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=notices, env=environment
+        ) as process:
+            yield process
+        # Only then, since some commands log every file that they read.
+        if process.returncode:
+            notices.seek(0)
+            sys.stderr.write(notices.read().decode(errors="replace"))
+            raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def _sizes(pid: int) -> Iterator[int]:

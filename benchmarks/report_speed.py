@@ -1,13 +1,13 @@
 """`gpucollect report` on a large folder of traces, beside HolisticTraceAnalysis on the same cores.
 
-Usage: python -m benchmarks.report_speed PYTHON_WITH_HTA [MEGABYTES [ROUNDS]]
-The traces come from the corpus that GPUCOLLECT_CORPUS names.
+Usage: python -m benchmarks.report_speed [MEGABYTES [ROUNDS]]
+The traces come from the corpus that GPUCOLLECT_CORPUS names. HTA is installed under build/.
 """
 
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,22 +33,50 @@ class Cost:
         return [each.wall_s for each in self.rounds]
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """Two commands that took turns, so that a busy machine slowed both."""
+
+    first: Cost
+    second: Cost
+
+    @property
+    def time_ratios(self) -> list[float]:
+        """How many times as long the second took, in each round."""
+        pairs = zip(self.first.wall_s, self.second.wall_s, strict=True)
+        return [second_s / first_s for first_s, second_s in pairs]
+
+    @property
+    def memory_ratio(self) -> float:
+        return self.second.peak_bytes / self.first.peak_bytes
+
+
 def beside_hta(
-    python: str, corpus: Path, size: int = FOLDER_BYTES, rounds: int = ROUNDS, gzipped: bool = False
-) -> tuple[Cost, Cost]:
-    """Ours and theirs. They take turns, so that a busy machine slows both."""
+    corpus: Path, size: int = FOLDER_BYTES, rounds: int = ROUNDS, *, gzipped: bool = False
+) -> Comparison:
+    """`report` is the first, and HTA the second."""
     with _folder(corpus, size, gzipped) as (folder, json_bytes):
-        commands = _report_command(folder), hta_command(python, folder, Path(os.devnull))
-        peaks = [peak_bytes(command) for command in commands]
-        ours, theirs = zip(*([*map(timed, commands)] for _ in range(rounds)), strict=True)
-    return Cost(json_bytes, [*ours], peaks[0]), Cost(json_bytes, [*theirs], peaks[1])
+        commands = _report_command(folder), hta_command(folder, Path(os.devnull))
+        return _in_turns(commands, (json_bytes, json_bytes), rounds)
 
 
-def alone(corpus: Path, size: int = GROWTH * FOLDER_BYTES, rounds: int = ROUNDS) -> Cost:
-    with _folder(corpus, size, gzipped=False) as (folder, json_bytes):
-        command = _report_command(folder)
-        peak = peak_bytes(command)
-        return Cost(json_bytes, [timed(command) for _ in range(rounds)], peak)
+def beside_larger(corpus: Path, size: int = FOLDER_BYTES, rounds: int = ROUNDS) -> Comparison:
+    """`report` on a folder, and on one of GROWTH times its size."""
+    with (
+        _folder(corpus, size, gzipped=False) as (small, small_bytes),
+        _folder(corpus, GROWTH * size, gzipped=False) as (large, large_bytes),
+    ):
+        commands = _report_command(small), _report_command(large)
+        return _in_turns(commands, (small_bytes, large_bytes), rounds)
+
+
+def _in_turns(commands: Sequence[list[str]], sizes: Sequence[int], rounds: int) -> Comparison:
+    peaks = [peak_bytes(command) for command in commands]
+    timings: list[list[Timing]] = [[] for _ in commands]
+    for _ in range(rounds):
+        for command, own in zip(commands, timings, strict=True):
+            own.append(timed(command))
+    return Comparison(*map(Cost, sizes, timings, peaks))
 
 
 @contextmanager
@@ -70,21 +98,24 @@ def _show(title: str, cost: Cost) -> None:
     print(f"{title}, {size}: {wall}, {cpu}, {peak}", flush=True)
 
 
+def _show_both(titles: tuple[str, str], comparison: Comparison) -> None:
+    _show(titles[0], comparison.first)
+    _show(titles[1], comparison.second)
+    time_ratio = median(comparison.time_ratios)
+    print(f"  {time_ratio:.1f} times as long, in {comparison.memory_ratio:.1f} times the memory")
+
+
 def main() -> None:
-    if not 2 <= len(sys.argv) <= 4 or "GPUCOLLECT_CORPUS" not in os.environ:
+    numbers = sys.argv[1:]
+    is_usable = len(numbers) <= 2 and all(each.isdecimal() and int(each) for each in numbers)
+    if not is_usable or "GPUCOLLECT_CORPUS" not in os.environ:
         sys.exit(__doc__)
     corpus = Path(os.environ["GPUCOLLECT_CORPUS"])
-    size = int(sys.argv[2]) * 10**6 if len(sys.argv) > 2 else FOLDER_BYTES
-    rounds = int(sys.argv[3]) if len(sys.argv) > 3 else ROUNDS
-    for form, gzipped in (("plain", False), ("gzipped", True)):
-        ours, theirs = beside_hta(sys.argv[1], corpus, size, rounds, gzipped)
-        _show(f"report, {form}", ours)
-        _show(f"HTA, {form}", theirs)
-        speed = median(old / new for new, old in zip(ours.wall_s, theirs.wall_s, strict=True))
-        print(
-            f"  {speed:.1f}x as fast, in 1/{theirs.peak_bytes / ours.peak_bytes:.1f} of the memory"
-        )
-    _show("report, plain", alone(corpus, GROWTH * size, rounds))
+    size = int(numbers[0]) * 10**6 if numbers else FOLDER_BYTES
+    rounds = int(numbers[1]) if numbers[1:] else ROUNDS
+    _show_both(("report", "HTA"), beside_hta(corpus, size, rounds))
+    _show_both(("report, gzipped", "HTA, gzipped"), beside_hta(corpus, size, rounds, gzipped=True))
+    _show_both(("report", "report"), beside_larger(corpus, size, rounds))
 
 
 if __name__ == "__main__":
