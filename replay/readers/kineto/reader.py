@@ -15,7 +15,7 @@ from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.messages import Process
 from gpucollect.collector.records import Kind, Rows, has_valid_times
 from gpucollect.replay.readers.files import open_content
-from gpucollect.replay.readers.imported import ImportedProcess, as_recordings
+from gpucollect.replay.readers.imported import ImportedProcess, PackedProcess, packed_recordings
 from gpucollect.replay.readers.kineto.annotations import assign_slots
 from gpucollect.replay.readers.kineto.collectives import Collectives
 from gpucollect.replay.readers.kineto.events import add_events
@@ -33,6 +33,7 @@ _FIRST_KEYS = (b"deviceProperties", b"computeProperties", b"distributedInfo")
 _EVENT_PHASE = re.compile(rb'"ph"\s*:')
 # Enough events for whole columns to pay, and few enough to stay in the processor's cache.
 _BLOCKS_AT_ONCE = 4
+_ROWS_HASHED_AT_ONCE = 16384
 
 _AddEvents = Callable[[Iterable[Event]], None]
 
@@ -58,17 +59,17 @@ def _recognises(file: BinaryIO) -> bool:
 
 
 def _read(paths: Sequence[Path], run: str, notify: Notify) -> list[Recording]:
-    traces: dict[bytes, tuple[Path, ImportedProcess]] = {}
+    traces: dict[bytes, tuple[Path, PackedProcess]] = {}
     for path, (trace, fingerprint) in read_each(partial(_read_and_mark, run=run), paths):
         first_path, _ = traces.setdefault(fingerprint, (path, trace))
         if first_path != path and trace.rows:
             notify(f"{path}: skipped: it holds the same records as {first_path.name}")
-    return as_recordings([trace for _, trace in traces.values()])
+    return packed_recordings(trace for _, trace in traces.values())
 
 
-def _read_and_mark(path: Path, run: str) -> tuple[ImportedProcess, bytes]:
+def _read_and_mark(path: Path, run: str) -> tuple[PackedProcess, bytes]:
     trace = _read_trace(path, run)
-    return trace, _fingerprint(trace)
+    return PackedProcess(trace), _fingerprint(trace)
 
 
 def _read_trace(path: Path, run: str) -> ImportedProcess:
@@ -137,10 +138,11 @@ def _fingerprint(trace: ImportedProcess) -> bytes:
     digest = hashlib.sha256(repr(trace.process).encode())
     checksums = np.array([0, *(zlib.crc32(name.encode()) for name in trace.names.values())])
     for rows in trace.rows.values():
-        if "name" in (rows.dtype.names or ()):
-            rows = rows.copy()
-            rows["name"] = checksums[rows["name"]]
-        digest.update(rows.view(np.uint8).data)
+        for first in range(0, len(rows), _ROWS_HASHED_AT_ONCE):
+            part = rows[first : first + _ROWS_HASHED_AT_ONCE].copy()
+            if "name" in (part.dtype.names or ()):
+                part["name"] = checksums[part["name"]]
+            digest.update(part.view(np.uint8).data)
     return digest.digest()
 
 
