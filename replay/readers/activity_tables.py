@@ -20,7 +20,9 @@ from gpucollect.collector.records import (
 )
 from gpucollect.replay.readers.database import Block
 from gpucollect.replay.readers.profile import ProcessRows
+from gpucollect.replay.readers.rows import MAX_I32, MAX_U32
 
+TABLE_PREFIX = "CUPTI_ACTIVITY_KIND_"
 WORK = "start end deviceId"
 ORIGIN = "correlationId streamId contextId graphId"
 _DIMENSIONS = "gridX gridY gridZ blockX blockY blockZ"
@@ -28,8 +30,6 @@ _RESOURCES = "registersPerThread staticSharedMemory dynamicSharedMemory localMem
 KERNEL_COLUMNS = f"{ORIGIN} {_DIMENSIONS} {_RESOURCES}"
 COPY_COLUMNS = f"{ORIGIN} srcKind dstKind srcDeviceId dstDeviceId"
 
-_U32 = 0xFFFFFFFF
-_I32 = 0x7FFFFFFF
 # By copyKind. From 3 to 7 one end is a CUDA array; 11 to 13 are Nsight's migrations.
 _COPY_KINDS = "UNKNOWN H2D D2H H2D D2H D2D D2D D2D D2D H2H P2P H2D D2H D2D"
 _DIRECTIONS = np.array([Direction[name] for name in _COPY_KINDS.split()])
@@ -50,8 +50,8 @@ def shifted(times_ns: Int64s, base_ns: int) -> Int64s:
 
 
 def add_kernels(block: Block, name_of: Callable[[int], str], process: ProcessRows) -> None:
-    fields = [block["name"], *(bounded(block[each], _U32, 0) for each in _DIMENSIONS.split())]
-    fields += [bounded(block[each], _I32, UNKNOWN) for each in _RESOURCES.split()]
+    fields = [block["name"], *(bounded(block[each], MAX_U32, 0) for each in _DIMENSIONS.split())]
+    fields += [bounded(block[each], MAX_I32, UNKNOWN) for each in _RESOURCES.split()]
     launches = list(zip(*(field.tolist() for field in fields), strict=True))
     shapes = {
         each: process.shape_id(name_of(each[0]), (*each[1:], UNKNOWN))
@@ -84,7 +84,7 @@ def add_migrations(block: Block, process: ProcessRows) -> None:
 def add_memsets(block: Block, process: ProcessRows) -> None:
     rows = _work_rows(Kind.MEMSET, block)
     rows["bytes"] = bounded(block["bytes"], MAX_TIME_NS, UNKNOWN)
-    rows["value"] = block["value"] & _U32
+    rows["value"] = block["value"] & MAX_U32
     rows["memory"] = bounded(block["memoryKind"], max(Memory), Memory.UNKNOWN)
     process.extend(Kind.MEMSET, rows)
 
@@ -93,9 +93,9 @@ def add_calls(block: Block, name_of: Callable[[int], str], process: ProcessRows)
     rows = _timed_rows(Kind.API_CALL, block)
     keys, positions = np.unique(block["name"], return_inverse=True)
     rows["name"] = np.array([process.name_id(name_of(key)) for key in keys.tolist()])[positions]
-    rows["correlation"] = block["correlationId"] & _U32
-    rows["thread"] = block["threadId"] & _U32
-    rows["result"] = block["returnValue"] & _U32
+    rows["correlation"] = block["correlationId"] & MAX_U32
+    rows["thread"] = block["threadId"] & MAX_U32
+    rows["result"] = block["returnValue"] & MAX_U32
     process.extend(Kind.API_CALL, rows)
 
 
@@ -103,7 +103,7 @@ def device_of(ordinal: int, model: object, uuid: object, limits: Mapping[str, ob
     """`limits` has the fields of `Limits`, with `warps_per_sm` for `threads_per_sm`."""
     known = {key: each for key, each in limits.items() if isinstance(each, int) and each >= 0}
     known["threads_per_sm"] = known.pop("warps_per_sm", 0) * known.get("warp_size", 0)
-    small = {key: each for key, each in known.items() if each <= _I32}
+    small = {key: each for key, each in known.items() if each <= MAX_I32}
     label = model[:MAX_LABEL_LENGTH] if isinstance(model, str) else ""
     return Device(ordinal, _uuid(uuid), label, limits=Limits(**small))
 
@@ -136,7 +136,7 @@ def _work_rows(kind: Kind, block: Block) -> Rows:
         rows[time][rows["device"] == NO_DEVICE] = 0
     fields = ("correlation", "stream", "context", "graph") if kind != Kind.MIGRATION else ()
     for field, column in zip(fields, ORIGIN.split(), strict=False):
-        rows[field] = bounded(block[column], _U32, 0)
+        rows[field] = bounded(block[column], MAX_U32, 0)
     return rows
 
 

@@ -4,8 +4,9 @@ import shutil
 import sqlite3
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ MAX_SMALL_TABLE_ROWS = 1 << 16
 Block = dict[str, Int64s]
 
 _BLOCK_ROWS = 8192
+_STRINGS_REMEMBERED = 4096
 _MAX_SQL_BYTES = 1 << 17
 _MIN_ROW_BYTES = 16
 # Reading a sound file takes a few steps for each byte. Pages that point at each other take more.
@@ -114,8 +116,11 @@ class Database:
         query = f"SELECT {', '.join(present)} FROM {table} LIMIT {MAX_SMALL_TABLE_ROWS}"
         return [dict(zip(present, row, strict=True)) for row in self._connection.execute(query)]
 
-    def lookup(self, table: str, key: str, value: int) -> str:
-        """One string. A table of them is never read whole, since it holds the environment too."""
+    def strings(self, table: str, key: str) -> Callable[[int], str]:
+        """Looks up one at a time. The table is never read whole, since it holds the environment."""
+        return lru_cache(_STRINGS_REMEMBERED)(partial(self._string, table, key))
+
+    def _string(self, table: str, key: str, value: int) -> str:
         if not {key, "value"} <= self.columns(table):
             raise GpucollectError(f"{self.path}: its table {table} lacks {key} or value")
         query = f"SELECT value FROM {table} WHERE {key} = ?"

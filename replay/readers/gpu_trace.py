@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpucollect.collector.messages import Device
-from gpucollect.collector.records import MAX_NAME_BYTES, NO_DEVICE, UNKNOWN, Direction, Kind, Memory
+from gpucollect.collector.records import MAX_NAME_BYTES, NO_DEVICE, UNKNOWN, Direction, Kind
+from gpucollect.replay.readers.copy_words import direction_between, memory_named
 from gpucollect.replay.readers.csv_lines import CsvError
 from gpucollect.replay.readers.csv_table import TIME_UNITS, Table, Units, parse_device, shown
 from gpucollect.replay.readers.profile import ProcessRows
-from gpucollect.replay.readers.rows import COPY_DIRECTIONS
+from gpucollect.replay.readers.rows import MAX_I32, MAX_U32
 
-_U32 = 0xFFFFFFFF
-_I32 = 0x7FFFFFFF
 _MAX_REMEMBERED = 4096
 # Printed with three decimals, larger units lose whole bytes.
 _MAX_EXACT_UNIT = 1024
@@ -92,13 +91,13 @@ class GpuTrace:
 
     def _add_copy(self, cells: list[str], direction: Direction) -> None:
         ends = (self._peer(self._table.text(cells, each)) for each in ("src dev", "dst dev"))
-        memories = (_memory(self._table.text(cells, each)) for each in self._spelling.memories)
+        memories = (memory_named(self._table.text(cells, each)) for each in self._spelling.memories)
         head = (*self.span(cells), *self._origin(cells), self._size(cells, self._spelling.size))
         row = (*head, self._device(cells), *ends, direction, *memories, 0, 0, 0)
         self._process.add(Kind.MEMCPY, row)
 
     def _add_memset(self, cells: list[str]) -> None:
-        memory = _memory(self._table.text(cells, self._spelling.memories[0]))
+        memory = memory_named(self._table.text(cells, self._spelling.memories[0]))
         head = (*self.span(cells), *self._origin(cells), self._size(cells, self._spelling.size))
         self._process.add(Kind.MEMSET, (*head, 0, self._device(cells), memory, 0))
 
@@ -112,7 +111,7 @@ class GpuTrace:
         self._process.add(Kind.MIGRATION, (*self.span(cells), size, device, src, dst, direction, 0))
 
     def _origin(self, cells: list[str]) -> list[int]:
-        return [*(self._table.count(cells, each, 0, _U32) for each in self._spelling.origin), 0]
+        return [*(self._table.count(cells, each, 0, MAX_U32) for each in self._spelling.origin), 0]
 
     def _size(self, cells: list[str], column: str) -> int:
         """No copy is empty: a zero is a size that was too small for its unit."""
@@ -127,8 +126,8 @@ class GpuTrace:
             if len(self._shapes) == _MAX_REMEMBERED:
                 self._shapes.clear()
             self._shapes[key] = (
-                *(self._table.count(cells, each, 0, _U32) for each in self._spelling.dimensions),
-                self._table.count(cells, self._spelling.registers, UNKNOWN, _I32),
+                *(self._table.count(cells, each, 0, MAX_U32) for each in self._spelling.dimensions),
+                self._table.count(cells, self._spelling.registers, UNKNOWN, MAX_I32),
                 *(self._shared_bytes(cells, each) for each in self._spelling.shared),
                 UNKNOWN,
                 UNKNOWN,
@@ -140,7 +139,7 @@ class GpuTrace:
         size = self._table.amount(cells, column, units)
         if size is None or units[self._table.units[column]] > _MAX_EXACT_UNIT:
             return UNKNOWN
-        return size if 0 <= size <= _I32 else UNKNOWN
+        return size if 0 <= size <= MAX_I32 else UNKNOWN
 
     def _device(self, cells: list[str]) -> int:
         return ordinal_of(self._table.text(cells, "device"), self._process)
@@ -160,9 +159,4 @@ def ordinal_of(text: str, process: ProcessRows) -> int:
 @lru_cache(maxsize=64)
 def _direction(name: str) -> Direction:
     ends = _COPY_ENDS.search(name)
-    letters = "".join(ends.groups()).replace("A", "D") if ends else ""
-    return COPY_DIRECTIONS.get(letters, Direction.UNKNOWN)
-
-
-def _memory(word: str) -> Memory:
-    return Memory.__members__.get(word.upper().replace(" ", "_"), Memory.UNKNOWN)
+    return direction_between("".join(ends.groups()) if ends else "")

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.records import Int64s, Kind
+from gpucollect.replay.readers.activity_tables import TABLE_PREFIX
 from gpucollect.replay.readers.database import MAGIC, open_database
 from gpucollect.replay.readers.files import open_content
 from gpucollect.replay.readers.imported import as_recordings
@@ -18,7 +19,7 @@ from gpucollect.replay.readers.profile import Profile, imported
 from gpucollect.replay.readers.profiler_csv import is_profiler_csv, read_csv
 from gpucollect.replay.recording import Format, Recording
 
-_TABLE_NAMES = (nsys.STRINGS.encode(), b"CUPTI_ACTIVITY_KIND_", nvprof.STRINGS.encode())
+_TABLE_NAMES = (nsys.STRINGS.encode(), TABLE_PREFIX.encode(), nvprof.STRINGS.encode())
 _SCAN_BYTES = 1 << 20
 _OVERLAP_BYTES = 32
 _WORK = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET, Kind.MIGRATION)

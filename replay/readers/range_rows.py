@@ -1,17 +1,18 @@
-"""Gives a file's NVTX ranges the slots that the probe would have given them as they opened."""
+"""Collects the NVTX ranges of a profiler's database, which come in any order."""
 
 import numpy as np
 
 from gpucollect.collector.aggregator.range_join import MAX_SLOTS
-from gpucollect.collector.records import Kind, Rows
+from gpucollect.collector.records import Kind
 from gpucollect.replay.readers.profile import ProcessRows
+from gpucollect.replay.readers.range_slots import lowest_free_slots, opening_order
 from gpucollect.replay.readers.rows import RowCollector
 
 _NO_THREAD = 0xFFFFFFFF
 
 
 class RangeRows:
-    """The ranges of one process, in any order."""
+    """The ranges of one process."""
 
     def __init__(self, process: ProcessRows) -> None:
         self._process = process
@@ -30,25 +31,9 @@ class RangeRows:
         last_ns = max(int(each["end_ns"].max()) for each in (rows, *self._process.rows().values()))
         is_open = rows["is_open"] != 0
         rows["end_ns"][is_open] = np.maximum(rows["start_ns"][is_open], last_ns)
-        rows = rows[np.lexsort((-rows["end_ns"], rows["start_ns"], rows["thread"]))]
-        slots = np.array(_slots(rows))
+        rows = rows[opening_order(rows)]
+        slots = lowest_free_slots(rows)
         # Past the last slot a range keeps its host time, and is credited with no work.
         rows["thread"][slots == MAX_SLOTS] = _NO_THREAD
         rows["slot"] = slots
         self._process.extend(Kind.RANGE, rows)
-
-
-def _slots(rows: Rows) -> list[int]:
-    """The lowest that is free, for rows in the order of thread and start."""
-    slots = []
-    last_thread = None
-    busy_until: list[int] = []
-    for thread, start_ns, end_ns in rows[["thread", "start_ns", "end_ns"]].tolist():
-        if thread != last_thread:
-            last_thread, busy_until = thread, []
-        free = (slot for slot, until in enumerate(busy_until) if until <= start_ns)
-        slot = next(free, len(busy_until))
-        if slot < MAX_SLOTS:
-            busy_until[slot : slot + 1] = [end_ns]
-        slots.append(slot)
-    return slots

@@ -11,20 +11,14 @@ from gpucollect.collector.records import (
     SHAPE,
     UNKNOWN,
     UNNAMED,
-    Direction,
     Kind,
     Rows,
 )
 from gpucollect.collector.text import encodable
 
-COPY_DIRECTIONS = {
-    "HD": Direction.H2D,
-    "DH": Direction.D2H,
-    "DD": Direction.D2D,
-    "PP": Direction.P2P,
-    "HH": Direction.H2H,
-}
-"""By the initials of a copy's ends, as in `HtoD`."""
+MAX_U32 = 0xFFFFFFFF
+MAX_I32 = 0x7FFFFFFF
+"""What the narrow fields of a row can hold."""
 
 _PACK_EVERY = 8192
 # Past this, launches keep their name and lose their shape.

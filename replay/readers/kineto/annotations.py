@@ -1,10 +1,9 @@
 """Turns the host's annotations, such as `record_function` and the profiler's steps, into ranges."""
 
-import numpy as np
-
 from gpucollect.collector.aggregator.range_join import MAX_SLOTS
 from gpucollect.collector.records import Kind, Rows, has_valid_times
 from gpucollect.replay.readers.kineto.fields import Event, name_of, span_of, thread_of
+from gpucollect.replay.readers.range_slots import lowest_free_slots, opening_order
 from gpucollect.replay.readers.rows import RowCollector
 
 STEP = "ProfilerStep"
@@ -27,15 +26,7 @@ def add_range(event: Event, rows: RowCollector) -> None:
 def assign_slots(ranges: Rows) -> None:
     """A range that finds no free slot loses its times, and so counts as invalid."""
     valid = has_valid_times(ranges["start_ns"], ranges["end_ns"]).nonzero()[0]
-    order = valid[np.lexsort((-ranges["end_ns"][valid], ranges["start_ns"][valid]))]
-    ends_by_thread: dict[int, list[int]] = {}
-    slots = []
-    for start_ns, end_ns, thread in ranges[["start_ns", "end_ns", "thread"]][order].tolist():
-        ends = ends_by_thread.setdefault(thread, [])
-        slot = next((each for each, ended in enumerate(ends) if ended <= start_ns), len(ends))
-        if slot < MAX_SLOTS:
-            ends[slot : slot + 1] = [end_ns]
-        slots.append(slot)
-    ranges["slot"][order] = slots
+    order = valid[opening_order(ranges[valid])]
+    ranges["slot"][order] = lowest_free_slots(ranges[order])
     too_deep = ranges["slot"] >= MAX_SLOTS
     ranges["start_ns"][too_deep] = ranges["end_ns"][too_deep] = 0

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from gpucollect.collector.records import MAX_TIME_NS, Int64s
 from gpucollect.replay.readers.kineto.fields import (
-    U32,
     Event,
     args_of,
     integer_of,
     span_of,
     thread_of,
 )
+from gpucollect.replay.readers.rows import MAX_U32
 
 T = TypeVar("T")
 
@@ -50,10 +50,10 @@ def names_of(events: Sequence[Event]) -> list[str]:
 
 def threads_of(events: Sequence[Event]) -> Int64s:
     usual = _int64s([event.tid for event in events])
-    return np.array([thread_of(event) for event in events]) if usual is None else usual & U32
+    return np.array([thread_of(event) for event in events]) if usual is None else usual & MAX_U32
 
 
-def integers_of(values: list[Any], unknown: int, largest: int = U32) -> Int64s:
+def integers_of(values: list[Any], unknown: int, largest: int = MAX_U32) -> Int64s:
     usual = _int64s(values)
     if usual is None:
         return np.array([integer_of(value, unknown, largest) for value in values])

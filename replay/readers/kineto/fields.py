@@ -11,10 +11,10 @@ import msgspec
 
 from gpucollect.collector.records import MAX_TIME_NS
 from gpucollect.replay.readers.kineto.json_stream import repaired
+from gpucollect.replay.readers.rows import MAX_U32
 
 T = TypeVar("T")
 
-U32 = 0xFFFFFFFF
 
 _ABSENT = msgspec.Raw(b"null")
 
@@ -67,7 +67,7 @@ def args_of(event: Event, decode: Callable[[bytes | msgspec.Raw], T | None]) -> 
 
 
 def thread_of(event: Event) -> int:
-    return trailing_number(event.tid) & U32
+    return trailing_number(event.tid) & MAX_U32
 
 
 def span_of(event: Event) -> tuple[int, int]:
@@ -94,7 +94,7 @@ def _nanoseconds(microseconds: bytes) -> int | None:
         return None
 
 
-def integer_of(value: Any, unknown: int, largest: int = U32) -> int:
+def integer_of(value: Any, unknown: int, largest: int = MAX_U32) -> int:
     if type(value) is not int:
         try:
             value = round(float(value))

@@ -18,12 +18,12 @@ from gpucollect.collector.records import (
     Memory,
     Rows,
 )
+from gpucollect.replay.readers.copy_words import direction_between, memory_named
 from gpucollect.replay.readers.kineto.collectives import Collectives
 from gpucollect.replay.readers.kineto.columns import ArgsDecoder, integers_of, names_of, spans_of
 from gpucollect.replay.readers.kineto.fields import Event, integer_of, trailing_number
-from gpucollect.replay.readers.rows import COPY_DIRECTIONS, RowCollector
+from gpucollect.replay.readers.rows import MAX_I32, RowCollector
 
-_I32 = 0x7FFFFFFF
 # Above this the profiler ignores the kernel's opt-in, and records an occupancy of 0.
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 
@@ -122,11 +122,11 @@ def _is_nccl(name: str) -> bool:
 def _shape_fields(launch: bytes) -> tuple[int, ...]:
     """From JSON, since that can be a cache's key whatever the trace holds."""
     grid, block, registers, shared, occupancy = msgspec.json.decode(launch)
-    shared_bytes = integer_of(shared, UNKNOWN, _I32)
+    shared_bytes = integer_of(shared, UNKNOWN, MAX_I32)
     return (
         *_dimensions(grid),
         *_dimensions(block),
-        integer_of(registers, UNKNOWN, _I32),
+        integer_of(registers, UNKNOWN, MAX_I32),
         shared_bytes,  # The trace gives static and dynamic as one sum.
         UNKNOWN,
         UNKNOWN,
@@ -144,11 +144,7 @@ def _dimensions(value: Any) -> tuple[int, ...]:
 def _copy_kinds(name: str) -> tuple[Direction, Memory, Memory]:
     """From a name like `Memcpy HtoD (Pageable -> Device)`, the only place that has them."""
     ends = _COPY_ENDS.search(name)
-    letters = "".join(ends.groups("")).replace("A", "D") if ends else ""
+    initials = "".join(ends.groups("")) if ends else ""
     memories = _MEMORY_KINDS.search(name)
-    src, dst = (_memory(each) for each in (memories.groups("") if memories else ("", "")))
-    return COPY_DIRECTIONS.get(letters, Direction.UNKNOWN), src, dst
-
-
-def _memory(word: str) -> Memory:
-    return Memory.__members__.get(word.upper().replace(" ", "_"), Memory.UNKNOWN)
+    src, dst = (memory_named(each) for each in (memories.groups("") if memories else ("", "")))
+    return direction_between(initials), src, dst

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache, partial
 
 import numpy as np
 
@@ -10,7 +9,13 @@ from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.messages import MAX_RANKS
 from gpucollect.collector.records import MAX_TIME_NS, Int64s
 from gpucollect.replay.readers import activity_tables as activity
-from gpucollect.replay.readers.activity_tables import COPY_COLUMNS, KERNEL_COLUMNS, ORIGIN, WORK
+from gpucollect.replay.readers.activity_tables import (
+    COPY_COLUMNS,
+    KERNEL_COLUMNS,
+    ORIGIN,
+    TABLE_PREFIX,
+    WORK,
+)
 from gpucollect.replay.readers.database import MISSING, Block, Database
 from gpucollect.replay.readers.nsys.devices import describe_devices
 from gpucollect.replay.readers.profile import MAX_PROCESSES, ProcessRows
@@ -18,14 +23,12 @@ from gpucollect.replay.readers.range_rows import RangeRows
 
 STRINGS = "StringIds"
 
-_KIND = "CUPTI_ACTIVITY_KIND_"
 # A global id is a machine, a process and a thread. The last two have this many bits each.
 _ID_BITS = 24
 _ID_MASK = (1 << _ID_BITS) - 1
 _MIGRATION_KINDS = (11, 12, 13)
 _RANGE_TYPES = (59, 60, 70, 71)
 _RELEASE_SUFFIX = re.compile(r"_v\d{4,5}$")
-_NAMES_REMEMBERED = 4096
 
 
 def read_nsys(database: Database, notify: Notify) -> list[ProcessRows]:
@@ -37,7 +40,9 @@ def read_nsys(database: Database, notify: Notify) -> list[ProcessRows]:
     export.read_ranks()
     processes = [export.processes[key] for key in sorted(export.processes)]
     describe_devices(database, processes)
-    if graphs := sum(len(each["end"]) for each in database.blocks(_KIND + "GRAPH_TRACE", "end")):
+    if graphs := sum(
+        len(each["end"]) for each in database.blocks(TABLE_PREFIX + "GRAPH_TRACE", "end")
+    ):
         notify(
             f"{database.path}: the figures leave out {graphs:,} of its CUDA graph launches, which"
             " were traced as wholes; record with nsys profile --cuda-graph-trace=node"
@@ -49,7 +54,7 @@ class _Export:
     def __init__(self, database: Database) -> None:
         self.processes: dict[int, ProcessRows] = {}
         self._database = database
-        self._text = lru_cache(_NAMES_REMEMBERED)(partial(database.lookup, STRINGS, "id"))
+        self._text = database.strings(STRINGS, "id")
         starts = database.blocks("TARGET_INFO_SESSION_START_TIME", "", "utcEpochNs")
         base_ns = max((int(block["utcEpochNs"][0]) for block in starts), default=0)
         self._base_ns = base_ns if 0 < base_ns < MAX_TIME_NS else 0
@@ -114,7 +119,7 @@ class _Export:
     def _by_process(
         self, kind: str, needed: str, optional: str, owner: str = "globalPid"
     ) -> Iterator[tuple[Block, ProcessRows]]:
-        for block in self._database.blocks(_KIND + kind, needed, f"{optional} {owner}"):
+        for block in self._database.blocks(TABLE_PREFIX + kind, needed, f"{optional} {owner}"):
             block |= {name: self._epoch(block[name]) for name in ("start", "end")}
             keys = block[owner] >> _ID_BITS
             for key in np.unique(keys).tolist():

@@ -1,14 +1,19 @@
 """Reads the SQLite file of `nvprof -o`, which holds one process."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
 
 import numpy as np
 
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.records import MAX_TIME_NS
 from gpucollect.replay.readers import activity_tables as activity
-from gpucollect.replay.readers.activity_tables import COPY_COLUMNS, KERNEL_COLUMNS, ORIGIN, WORK
+from gpucollect.replay.readers.activity_tables import (
+    COPY_COLUMNS,
+    KERNEL_COLUMNS,
+    ORIGIN,
+    TABLE_PREFIX,
+    WORK,
+)
 from gpucollect.replay.readers.database import Database
 from gpucollect.replay.readers.nvprof.call_names import driver_name, runtime_name
 from gpucollect.replay.readers.profile import ProcessRows
@@ -16,7 +21,6 @@ from gpucollect.replay.readers.range_rows import RangeRows
 
 STRINGS = "StringTable"
 
-_KIND = "CUPTI_ACTIVITY_KIND_"
 _LIMITS = {
     "sms": "numMultiprocessors",
     "major": "computeCapabilityMajor",
@@ -31,7 +35,6 @@ _HOST_TO_DEVICE, _DEVICE_TO_HOST, _DEVICE_TO_DEVICE = 1, 2, 8
 _RANGE_START, _RANGE_END = 2, 4
 _THREAD_IN_OBJECT = slice(4, 8)
 _MAX_PID = (1 << 31) - 1
-_NAMES_REMEMBERED = 4096
 
 _Text = Callable[[int], str]
 
@@ -39,13 +42,13 @@ _Text = Callable[[int], str]
 def read_nvprof(database: Database, notify: Notify) -> list[ProcessRows]:
     process = ProcessRows("nvprof", None)
     process.traces_work = True
-    text = lru_cache(_NAMES_REMEMBERED)(partial(database.lookup, STRINGS, "_id_"))
+    text = database.strings(STRINGS, "_id_")
     _read_devices(database, text, process)
     _read_work(database, text, process)
     _read_migrations(database, process)
     _read_calls(database, process)
     _read_ranges(database, text, process)
-    if any(database.records(_KIND + each, "_id_") for each in ("METRIC", "METRIC_INSTANCE")):
+    if any(database.records(TABLE_PREFIX + each, "_id_") for each in ("METRIC", "METRIC_INSTANCE")):
         notify(
             f"{database.path}: its metrics are not read; for those, run:"
             f" nvprof -i {database.path.name} --print-gpu-trace --csv --log-file metrics.csv"
@@ -54,7 +57,9 @@ def read_nvprof(database: Database, notify: Notify) -> list[ProcessRows]:
 
 
 def _read_devices(database: Database, text: _Text, process: ProcessRows) -> None:
-    for row in database.records(_KIND + "DEVICE", "id name uuid " + " ".join(_LIMITS.values())):
+    for row in database.records(
+        TABLE_PREFIX + "DEVICE", "id name uuid " + " ".join(_LIMITS.values())
+    ):
         if activity.is_ordinal(row.get("id")):
             limits = {key: row.get(column) for key, column in _LIMITS.items()}
             model = text(row.get("name", 0))
@@ -64,17 +69,19 @@ def _read_devices(database: Database, text: _Text, process: ProcessRows) -> None
 
 def _read_work(database: Database, text: _Text, process: ProcessRows) -> None:
     for kind in ("KERNEL", "CONCURRENT_KERNEL"):
-        for block in database.blocks(_KIND + kind, f"{WORK} name", KERNEL_COLUMNS):
+        for block in database.blocks(TABLE_PREFIX + kind, f"{WORK} name", KERNEL_COLUMNS):
             activity.add_kernels(block, text, process)
     for kind in ("MEMCPY", "MEMCPY2"):
-        for block in database.blocks(_KIND + kind, f"{WORK} bytes copyKind", COPY_COLUMNS):
+        for block in database.blocks(TABLE_PREFIX + kind, f"{WORK} bytes copyKind", COPY_COLUMNS):
             activity.add_copies(block, process)
-    for block in database.blocks(_KIND + "MEMSET", f"{WORK} bytes", f"{ORIGIN} value memoryKind"):
+    for block in database.blocks(
+        TABLE_PREFIX + "MEMSET", f"{WORK} bytes", f"{ORIGIN} value memoryKind"
+    ):
         activity.add_memsets(block, process)
 
 
 def _read_migrations(database: Database, process: ProcessRows) -> None:
-    table = _KIND + "UNIFIED_MEMORY_COUNTER"
+    table = TABLE_PREFIX + "UNIFIED_MEMORY_COUNTER"
     for block in database.blocks(table, "counterKind", "start end value srcId dstId"):
         process.traces_migrations = True
         kinds = block["counterKind"]
@@ -92,7 +99,7 @@ def _read_migrations(database: Database, process: ProcessRows) -> None:
 def _read_calls(database: Database, process: ProcessRows) -> None:
     optional = "correlationId threadId returnValue processId"
     for kind, name_of in (("RUNTIME", runtime_name), ("DRIVER", driver_name)):
-        for block in database.blocks(_KIND + kind, "start end cbid", optional):
+        for block in database.blocks(TABLE_PREFIX + kind, "start end cbid", optional):
             activity.add_calls(block | {"name": block["cbid"]}, name_of, process)
             if 0 < block["processId"][0] <= _MAX_PID:
                 process.pid = int(block["processId"][0])
@@ -104,7 +111,7 @@ def _read_ranges(database: Database, text: _Text, process: ProcessRows) -> None:
     starts: dict[int, tuple[int, int, int]] = {}
     ends: dict[int, int] = {}
     integers = ("flags", "timestamp", "id", "name")
-    for rows in database.batches(_KIND + "MARKER", (), integers, blobs=("objectId",)):
+    for rows in database.batches(TABLE_PREFIX + "MARKER", (), integers, blobs=("objectId",)):
         for flags, time_ns, key, name, owner in rows:
             time_ns = time_ns if 0 < time_ns < MAX_TIME_NS else 0
             if flags & _RANGE_START:
