@@ -17,10 +17,9 @@ from gpucollect.collector.records import LAYOUTS, Kind
 from gpucollect.collector.wire import MAX_MESSAGE_BYTES
 from gpucollect.replay.readers.chrome_spelling import CATEGORIES, KEY, VERSION, arguments
 from gpucollect.replay.readers.files import open_content
-from gpucollect.replay.readers.kineto.json_stream import JsonError, JsonStream
+from gpucollect.replay.readers.json_stream import EVENTS_KEY, JsonError, JsonStream
 from gpucollect.replay.recording import Format, Recording
 
-_EVENTS_KEY = b"traceEvents"
 _KINDS = {category: kind for kind, category in CATEGORIES.items() if kind != Kind.TIMED_KERNEL}
 _MAX_SLICES_PER_MESSAGE = MAX_MESSAGE_BYTES // min(each.itemsize for each in LAYOUTS.values())
 _MAX_TIME_DIGITS = 20
@@ -69,7 +68,7 @@ def _own_value(stream: JsonStream) -> bytes | None:
     for key in stream.keys():  # noqa: SIM118 - not a dict
         if key == KEY.encode():
             return stream.value()
-        if key == _EVENTS_KEY and stream.peek() == b"[":
+        if key == EVENTS_KEY and stream.peek() == b"[":
             stream.enter()
             if stream.peek() != b"{" or f'"{KEY}"'.encode() not in stream.value():
                 return None
@@ -111,13 +110,12 @@ def _walk(stream: JsonStream, base_ns: int) -> Iterator[Message]:
     stream.peek()
     stream.enter()
     for key in stream.keys():  # noqa: SIM118 - not a dict
-        if key == _EVENTS_KEY and stream.peek() == b"[":
+        if key == EVENTS_KEY and stream.peek() == b"[":
             stream.enter()
             yield from _assemble(_events(stream), base_ns)
         else:
             stream.value()
-    if stream.peek() not in (b"", b"\0", b"\x1a"):
-        raise JsonError("has more data after its end; keep one trace in each file")
+    stream.finish()
 
 
 def _base_ns(text: bytes) -> int:

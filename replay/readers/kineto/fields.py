@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpucollect.collector.records import MAX_TIME_NS
-from gpucollect.replay.readers.kineto.json_stream import repaired
+from gpucollect.replay.readers.json_repair import repaired
 from gpucollect.replay.readers.rows import MAX_U32
 
 T = TypeVar("T")

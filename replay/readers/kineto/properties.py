@@ -8,7 +8,8 @@ from typing import Any
 from gpucollect.collector.messages import MAX_LABEL_LENGTH, Device, Limits
 from gpucollect.collector.records import MAX_TIME_NS, NO_DEVICE
 from gpucollect.collector.text import encodable
-from gpucollect.replay.readers.kineto.json_stream import JsonError, repaired
+from gpucollect.replay.readers.json_repair import repaired
+from gpucollect.replay.readers.json_stream import JsonError
 
 _SMALL_LIMIT = 1 << 31
 

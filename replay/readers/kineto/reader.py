@@ -16,11 +16,11 @@ from gpucollect.collector.messages import Process
 from gpucollect.collector.records import Kind, Rows, has_valid_times
 from gpucollect.replay.readers.files import open_content
 from gpucollect.replay.readers.imported import ImportedProcess, PackedProcess, packed_recordings
+from gpucollect.replay.readers.json_stream import EVENTS_KEY, CutError, JsonError, JsonStream
 from gpucollect.replay.readers.kineto.annotations import assign_slots
 from gpucollect.replay.readers.kineto.collectives import Collectives
 from gpucollect.replay.readers.kineto.events import add_events
 from gpucollect.replay.readers.kineto.fields import Event, decode_events
-from gpucollect.replay.readers.kineto.json_stream import CutError, JsonError, JsonStream
 from gpucollect.replay.readers.kineto.properties import Properties
 from gpucollect.replay.readers.kineto.pruning import without_unwanted_events
 from gpucollect.replay.readers.parallel import read_each
@@ -28,7 +28,6 @@ from gpucollect.replay.readers.rows import RowCollector
 from gpucollect.replay.recording import Format, Recording
 
 _SOURCE = "kineto"
-_EVENTS_KEY = b"traceEvents"
 _FIRST_KEYS = (b"deviceProperties", b"computeProperties", b"distributedInfo")
 _EVENT_PHASE = re.compile(rb'"ph"\s*:')
 # Enough events for whole columns to pay, and few enough to stay in the processor's cache.
@@ -47,7 +46,7 @@ def _recognises(file: BinaryIO) -> bool:
         if first == b"[":
             return stream.peek() == b"{" and bool(_EVENT_PHASE.search(stream.value()))
         for key in stream.keys() if first == b"{" else ():
-            if key == _EVENTS_KEY:
+            if key == EVENTS_KEY:
                 return stream.peek() in (b"[", b"")
             began_like_a_trace |= key in _FIRST_KEYS
             stream.value()
@@ -108,12 +107,11 @@ def _walk(stream: JsonStream, properties: Properties, add: _AddEvents) -> None:
     else:
         stream.enter()
         for key in stream.keys():  # noqa: SIM118 - not a dict
-            if key == _EVENTS_KEY and stream.peek() == b"[":
+            if key == EVENTS_KEY and stream.peek() == b"[":
                 _walk_events(stream, add)
             else:
                 properties.take(key, stream.value())
-    if stream.peek() not in (b"", b"\0", b"\x1a"):
-        raise JsonError("has more data after its end; keep one trace in each file")
+    stream.finish()
 
 
 def _walk_events(stream: JsonStream, add: _AddEvents) -> None:

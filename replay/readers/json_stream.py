@@ -8,27 +8,21 @@ import msgspec
 import numpy as np
 
 from gpucollect.replay.readers.files import utf8_blocks
+from gpucollect.replay.readers.json_repair import STRING, repaired
 
 T = TypeVar("T")
 
+EVENTS_KEY = b"traceEvents"
 MAX_VALUE_BYTES = 64 << 20
 
 _BLOCK_BYTES = 1 << 18
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SPACE = re.compile(rb"[\s,]*+")
-_KEY = re.compile(rb"(" + _STRING + rb")\s*+:\s*+(?=\S)", re.DOTALL)
-_SCALAR = re.compile(_STRING + rb'|[^\s,\]}"]*+(?=[\s,\]}])', re.DOTALL)
+_KEY = re.compile(rb"(" + STRING + rb")\s*+:\s*+(?=\S)", re.DOTALL)
+_SCALAR = re.compile(STRING + rb'|[^\s,\]}"]*+(?=[\s,\]}])', re.DOTALL)
 # The profiler turns the \" of a user's metadata into /", which ends the string too soon.
 _REST_OF_BROKEN_STRING = re.compile(rb'(?<=/")[^\n]*/"[^"\n]*"(?=,\r?\n)')
-_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+([\[\]{}])", re.DOTALL)
+_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + STRING + rb")*+([\[\]{}])", re.DOTALL)
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
-# What the profiler has been seen to write where JSON wants a value, and a comma before a close.
-_STRING_OR_FLAW = re.compile(
-    _STRING + rb"|(?P<value>(?i:-?(?:infinity|inf|nan)\b|N/A)|(?<=:)\s*(?=[,}]))|,\s*(?=[\]}])",
-    re.DOTALL,
-)
-_CONTROL_OR_ESCAPE = re.compile(rb"[\x00-\x1f]|\\(?:u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|[^u])|\\")
-_VALID_ESCAPE = re.compile(rb'\\(?:u....|["\\/bfnrt])')
 
 
 class JsonError(Exception):
@@ -99,6 +93,11 @@ class JsonStream:
                 items = self._decode_to_guessed_end(decode)
             yield self._decode_to_true_end(decode) if items is None else items
         self._consume(1)
+
+    def finish(self) -> None:
+        """Refuses whatever follows the JSON, but for the padding that a file can end in."""
+        if self.peek() not in (b"", b"\0", b"\x1a"):
+            raise JsonError("has more data after its end; keep one trace in each file")
 
     def _decode_to_guessed_end(self, decode: Callable[[bytes], list[T]]) -> list[T] | None:
         """A wrong guess cannot decode, so a guess that does is right."""
@@ -177,20 +176,3 @@ class JsonStream:
 def _count_lines(text: bytes) -> int:
     """Several times as fast as `bytes.count`, which took a tenth of the whole read."""
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-
-
-def repaired(text: bytes) -> bytes:
-    """Mends the ways in which the profiler's JSON is known to be invalid."""
-    return _STRING_OR_FLAW.sub(_mend, text.decode(errors="replace").encode())
-
-
-def _mend(match: re.Match[bytes]) -> bytes:
-    if match[0].startswith(b'"'):
-        return _CONTROL_OR_ESCAPE.sub(_mend_in_string, match[0])
-    return b"" if match["value"] is None else b"null"
-
-
-def _mend_in_string(match: re.Match[bytes]) -> bytes:
-    if _VALID_ESCAPE.fullmatch(match[0]):
-        return match[0]
-    return b"".join(b"\\u%04x" % byte if byte < 0x80 else bytes([byte]) for byte in match[0])

@@ -1,0 +1,29 @@
+"""Mends the ways in which the PyTorch profiler's JSON is known to be invalid."""
+
+import re
+
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+
+# What the profiler has been seen to write where JSON wants a value, and a comma before a close.
+_STRING_OR_FLAW = re.compile(
+    STRING + rb"|(?P<value>(?i:-?(?:infinity|inf|nan)\b|N/A)|(?<=:)\s*(?=[,}]))|,\s*(?=[\]}])",
+    re.DOTALL,
+)
+_CONTROL_OR_ESCAPE = re.compile(rb"[\x00-\x1f]|\\(?:u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|[^u])|\\")
+_VALID_ESCAPE = re.compile(rb'\\(?:u....|["\\/bfnrt])')
+
+
+def repaired(text: bytes) -> bytes:
+    return _STRING_OR_FLAW.sub(_mend, text.decode(errors="replace").encode())
+
+
+def _mend(match: re.Match[bytes]) -> bytes:
+    if match[0].startswith(b'"'):
+        return _CONTROL_OR_ESCAPE.sub(_mend_in_string, match[0])
+    return b"" if match["value"] is None else b"null"
+
+
+def _mend_in_string(match: re.Match[bytes]) -> bytes:
+    if _VALID_ESCAPE.fullmatch(match[0]):
+        return match[0]
+    return b"".join(b"\\u%04x" % byte if byte < 0x80 else bytes([byte]) for byte in match[0])
