@@ -17,7 +17,7 @@ from gpucollect.collector.nccl.log_facts import (
     Torn,
     Version,
 )
-from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol
+from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol, element_bytes, op_named
 from gpucollect.collector.records import MAX_TIME_NS, UNKNOWN
 
 MARK = "NCCL INFO "
@@ -56,8 +56,6 @@ _BEGINS_A_FACT = re.compile(r"Trees? \S|(?:Ring \d+|Channel \d+/\d+) :[^\[]*$|.*
 _UNCUT_LENGTH = 900
 _MAX_LENGTH = 2048
 
-_OPS = {op.name.replace("_", ""): op for op in Op}
-_ELEMENT_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
 _ALGORITHMS = dict(Algorithm.__members__) | {
     "0": Algorithm.TREE,
     "1": Algorithm.RING,
@@ -97,11 +95,11 @@ def _fact(text: str, is_whole: bool) -> Fact | None:
 
 def _call(match: re.Match[str]) -> Call | None:
     name, count, datatype, peer, pointer, size = match.groups()
-    is_known = int(datatype) < len(_ELEMENT_BYTES)
-    size_bytes = int(count) * _ELEMENT_BYTES[int(datatype)] if is_known else UNKNOWN
+    element = element_bytes(int(datatype))
+    size_bytes = int(count) * element if element else UNKNOWN
     if size_bytes > MAX_TIME_NS or not 0 < int(size) <= MAX_RANKS:
         return None
-    return Call(_OPS.get(name.upper(), Op.UNKNOWN), size_bytes, int(peer), pointer, int(size))
+    return Call(op_named(name) or Op.UNKNOWN, size_bytes, int(peer), pointer, int(size))
 
 
 def _init(match: re.Match[str]) -> Init | Torn:
@@ -129,11 +127,11 @@ def _choice(match: re.Match[str]) -> Choice:
     if name is None or low is None:
         return Choice(None, int(size), algorithm, protocol)
     channels = max(0, int(high) - int(low) + 1)
-    return Choice(_OPS.get(name.upper()), int(size), algorithm, protocol, channels, int(low))
+    return Choice(op_named(name), int(size), algorithm, protocol, channels, int(low))
 
 
 def _symmetric(match: re.Match[str]) -> Choice:
-    return Choice(_OPS.get(match[1].upper()), int(match[2]), Algorithm.OTHER)
+    return Choice(op_named(match[1]), int(match[2]), Algorithm.OTHER)
 
 
 def _ring(match: re.Match[str]) -> Neighbours:

@@ -63,6 +63,23 @@ class Flag(IntFlag):
 PER_RANK_OPS = (Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.GATHER, Op.SCATTER)
 """Their count is of one rank's part, so the payload is that many times the number of ranks."""
 
+ROOTED_OPS = (Op.BROADCAST, Op.REDUCE, Op.GATHER, Op.SCATTER)
+POINT_TO_POINT_OPS = (Op.SEND, Op.RECV)
+OPS_WITH_PEER = (*ROOTED_OPS, *POINT_TO_POINT_OPS)
+
+_OPS_BY_NAME = {op.name.replace("_", ""): op for op in Op}
+# By ncclDataType_t.
+_ELEMENT_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
+
+
+def op_named(name: str) -> Op | None:
+    """From a name like `AllReduce`, in any case."""
+    return _OPS_BY_NAME.get(name.upper())
+
+
+def element_bytes(datatype: int) -> int | None:
+    return _ELEMENT_BYTES[datatype] if 0 <= datatype < len(_ELEMENT_BYTES) else None
+
 
 def bus_factor(op: Op, ranks: int) -> Fraction:
     """Bus bandwidth over algorithm bandwidth."""

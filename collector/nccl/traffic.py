@@ -7,7 +7,14 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from gpucollect.collector.messages import Channel
-from gpucollect.collector.nccl.operations import PER_RANK_OPS, Algorithm, Op, Protocol, bus_factor
+from gpucollect.collector.nccl.operations import (
+    PER_RANK_OPS,
+    ROOTED_OPS,
+    Algorithm,
+    Op,
+    Protocol,
+    bus_factor,
+)
 
 MEASURED = "measured"
 MODELLED = "modelled"
@@ -70,8 +77,7 @@ def unseated_shares(call: Call, size: int) -> list[Share]:
 
 
 def _shares(call: Call, seat: Seat) -> Iterator[Share]:
-    needs_root = call.op in (*_RING_ONLY, Op.GATHER, Op.SCATTER)
-    if call.op == Op.UNKNOWN or (needs_root and not 0 <= call.root < seat.size):
+    if call.op == Op.UNKNOWN or (call.op in ROOTED_OPS and not 0 <= call.root < seat.size):
         return _unattributed(call, seat)
     if call.op in _DIRECT and call.algorithm != Algorithm.OTHER:
         return _direct(call, seat)
@@ -156,9 +162,9 @@ def _nvls(call: Call, seat: Seat) -> Iterator[Share]:
 
 def _unattributed(call: Call, seat: Seat) -> Iterator[Share]:
     """What a rank sends on average, whoever gets it."""
-    is_rooted = call.op in (*_RING_ONLY, Op.GATHER, Op.SCATTER)
     rooted = Fraction(seat.size - 1, seat.size)
-    yield Share(UNKNOWN_PLACE, rooted if is_rooted else _bus_multiple(call.op, seat.size), ASSUMED)
+    multiple = rooted if call.op in ROOTED_OPS else _bus_multiple(call.op, seat.size)
+    yield Share(UNKNOWN_PLACE, multiple, ASSUMED)
 
 
 def _bus_multiple(op: Op, size: int) -> Fraction:

@@ -30,7 +30,6 @@ GROUP_MARKS = GROUP_ENDS | {CallType.GroupStart}
 ALL_TO_ALLV_LISTS = ("sendcounts", "sdispls", "recvcounts", "rdispls")
 
 _UNIQUE_ID_ALIASES = 0x5A171D00 << 32
-_ELEMENT_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
 
 
 class LogError(Exception):
@@ -117,7 +116,3 @@ def list_lengths(call: Call) -> tuple[int, ...]:
     if call.type is CallType.CommInitAll and call.send and call.root > 0:
         return (call.root,)
     return ()
-
-
-def element_bytes(call: Call) -> int | None:
-    return _ELEMENT_BYTES[call.datatype] if 0 <= call.datatype < len(_ELEMENT_BYTES) else None

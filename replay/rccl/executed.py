@@ -6,6 +6,7 @@ A log also holds calls that were only captured or simulated, and those that RCCL
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from gpucollect.collector.nccl.operations import element_bytes
 from gpucollect.replay.rccl.calls import (
     ABSENT,
     COLLECTIVES,
@@ -13,7 +14,6 @@ from gpucollect.replay.rccl.calls import (
     Alias,
     Call,
     CallType,
-    element_bytes,
 )
 
 Executed = tuple[Call, bool]
@@ -135,7 +135,9 @@ def _is_part(call: Call, part: Call) -> bool:
         offset = 0
     else:
         offset = peer * call.count
-    return part.recv == (call.send if sends else call.recv) + offset * (element_bytes(call) or 0)
+    return part.recv == (call.send if sends else call.recv) + offset * (
+        element_bytes(call.datatype) or 0
+    )
 
 
 def _without_simulated(calls: Iterable[Call]) -> Iterator[Call]:

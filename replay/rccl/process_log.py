@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpucollect.collector.messages import MAX_COMMUNICATORS, MAX_DEVICES, MAX_RANKS
-from gpucollect.collector.nccl.operations import Flag, Op
+from gpucollect.collector.nccl.operations import OPS_WITH_PEER, Flag, Op, element_bytes
 from gpucollect.collector.records import COLLECTIVE, MAX_TIME_NS, UNKNOWN, Kind, Rows
-from gpucollect.replay.rccl.calls import Call, CallType, LogError, element_bytes, is_aliased
+from gpucollect.replay.rccl.calls import Call, CallType, LogError, is_aliased
 from gpucollect.replay.rccl.executed import executed, sent_counts
 from gpucollect.replay.readers.rows import RowCollector
+from gpucollect.replay.readers.untimed import UNTIMED_SPAN_NS
 
 _NS_PER_MS = 10**6
 _OPS = {
@@ -29,7 +30,6 @@ _OPS = {
     CallType.Gather: Op.GATHER,
     CallType.Scatter: Op.SCATTER,
 }
-_OPS_WITH_PEER = (Op.BROADCAST, Op.REDUCE, Op.SEND, Op.RECV, Op.GATHER, Op.SCATTER)
 
 
 @dataclass(eq=False)
@@ -138,7 +138,7 @@ class _Summary:
             count, flags = sum(call.lists[0]) if call.lists else 0, Flag.ITEMISED | Flag.WHOLE
         elif is_direct:
             flags = Flag.ITEMISED
-        self._add_row(call, member, count, call.root if op in _OPS_WITH_PEER else UNKNOWN, flags)
+        self._add_row(call, member, count, call.root if op in OPS_WITH_PEER else UNKNOWN, flags)
         for peer, count in sent_counts(call).items() if flags else ():
             if count:
                 self._add_row(call, member, count, peer, Flag.TRANSFER)
@@ -146,8 +146,8 @@ class _Summary:
     def _add_row(self, call: Call, member: Member, count: int, peer: int, flags: Flag) -> None:
         start_ns = end_ns = round(call.time_ms * _NS_PER_MS)
         if start_ns <= 0:
-            start_ns, end_ns = 1, 2  # Processes without times must seem to run at once.
-        element = element_bytes(call)
+            start_ns, end_ns = UNTIMED_SPAN_NS
+        element = element_bytes(call.datatype)
         size = count * element if element and count * element < MAX_TIME_NS else UNKNOWN
         origin = (0, 0, member.id, 0)
         codes = (_OPS[call.type], 0, 0, flags, 0, 0)

@@ -12,11 +12,11 @@ import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.messages import MAX_COMMUNICATORS, Communicator, Process
-from gpucollect.collector.nccl.operations import Algorithm, Flag, Op
-from gpucollect.collector.records import SHAPE, Kind, Rows
-from gpucollect.replay.readers.files import open_content
+from gpucollect.collector.nccl.operations import Algorithm, Flag, Op, op_named
+from gpucollect.collector.records import Rows
+from gpucollect.replay.readers.files import log_blocks, open_content
 from gpucollect.replay.readers.imported import ImportedProcess, as_recordings
-from gpucollect.replay.readers.untimed import invalid_rows, line_blocks, untimed_rows
+from gpucollect.replay.readers.untimed import invalid_rows, logged_process, untimed_rows
 from gpucollect.replay.recording import Format, Recording
 
 _SOURCE = "comscribe"
@@ -29,7 +29,6 @@ _ROW = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _FILE_NAME = re.compile(r"comscribe_([a-z]+)_", re.IGNORECASE)
-_OPS = {op.name.replace("_", ""): op for op in Op}
 
 
 class _Sender(NamedTuple):
@@ -45,7 +44,7 @@ _Transfers = defaultdict[_Sender, "array[int]"]
 
 def _recognises(file: BinaryIO) -> bool:
     """Six numbers could be any table, so a row without an algorithm must start with a name."""
-    lines = next(filter(None, line_blocks(file)), "").splitlines()[:_SEARCHED_LINES]
+    lines = next(filter(None, log_blocks(file)), "").splitlines()[:_SEARCHED_LINES]
     rows = filter(None, (_ROW.fullmatch(line.strip()) for line in lines))
     return any(row[7] or (row[1][0].isalpha() and len(row[2]) > 8) for row in rows)
 
@@ -82,7 +81,7 @@ def _without_copies(paths: Sequence[Path], notify: Notify) -> Iterator[Path]:
     for path in paths:
         digest = hashlib.sha256()
         with open_content(path) as file:
-            for block in line_blocks(file):
+            for block in log_blocks(file):
                 digest.update(block.encode())
         first = seen.setdefault((_op_of(path), digest.digest()), path)
         if first == path:
@@ -93,14 +92,14 @@ def _without_copies(paths: Sequence[Path], notify: Notify) -> Iterator[Path]:
 
 def _op_of(path: Path) -> Op:
     named = _FILE_NAME.search(path.name)
-    return _OPS.get(named[1].upper(), Op.UNKNOWN) if named else Op.UNKNOWN
+    return (op_named(named[1]) if named else None) or Op.UNKNOWN
 
 
 def _read_file(path: Path, transfers: _Transfers) -> Iterator[int]:
     """Yields the numbers of the lines that are no rows."""
     op = _op_of(path)
     with open_content(path) as file:
-        lines = (line for block in line_blocks(file) for line in block.splitlines(keepends=True))
+        lines = (line for block in log_blocks(file) for line in block.splitlines(keepends=True))
         for number, line in enumerate(lines, start=1):
             row = _ROW.fullmatch(line.strip())
             if row and (row[7] or _is_whole_reduce(op, line)):
@@ -138,11 +137,8 @@ def _imported(
         for number, each in numbered[:MAX_COMMUNICATORS]
     ]
     parts = [*(_rows(number, transfers[each]) for number, each in numbered), invalid_rows(invalid)]
-    process = Process(
-        _SOURCE, run, node=senders[0].host, imported=True, traces_calls=False, traces_work=False
-    )
-    rows = {Kind.COLLECTIVE: np.concatenate(parts)}
-    return ImportedProcess(process, {}, {}, np.empty(0, SHAPE), rows, communicators)
+    process = Process(_SOURCE, run, node=senders[0].host)
+    return logged_process(process, np.concatenate(parts), communicators)
 
 
 def _rows(communicator: int, transfers: "array[int]") -> Rows:

@@ -18,6 +18,8 @@ MAX_GZIP_RATIO = 250
 """Real recordings stay below a fifth of this; one line repeated without end passes it."""
 ANY_RATIO_BYTES = 64 << 20
 
+_LOG_BLOCK_BYTES = 1 << 20
+_MAX_LINE_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _UTF16_STARTS = {
     "utf-16": re.compile(rb"\xff\xfe|\xfe\xff"),
@@ -85,3 +87,15 @@ def utf8_blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
     while block:
         yield decoder.decode(block).encode() if decoder else block
         block = file.read(size)
+
+
+def log_blocks(file: BinaryIO) -> Iterator[str]:
+    """Each ends with a line break, unless the file ends without one or a line is endless."""
+    rest = b""
+    for block in utf8_blocks(file, _LOG_BLOCK_BYTES):
+        text = rest + block
+        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+        end = len(text) if len(text) - end > _MAX_LINE_BYTES else end
+        rest = text[end:]
+        yield text[:end].decode(errors="replace")
+    yield rest.decode(errors="replace")

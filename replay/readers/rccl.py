@@ -8,13 +8,13 @@ import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.messages import MAX_LABEL_LENGTH, Communicator, Process
-from gpucollect.collector.records import SHAPE, Kind
 from gpucollect.collector.text import encodable
 from gpucollect.replay.rccl.calls import ABSENT, Alias, Call, LogError
 from gpucollect.replay.rccl.communicators import identify, world
 from gpucollect.replay.rccl.logs import is_log, origin, read_log
 from gpucollect.replay.rccl.process_log import ProcessLog, summarise
 from gpucollect.replay.readers.imported import ImportedProcess, as_recordings
+from gpucollect.replay.readers.untimed import logged_process
 from gpucollect.replay.recording import Format, Recording
 
 _SOURCE = "rccl"
@@ -100,9 +100,6 @@ def _imported(file: _File, run: str, world_key: str | None) -> ImportedProcess:
         in_world[0].rank if len(in_world) == 1 else None,
         None if file.pid < 0 else file.pid,
         node=file.host,
-        imported=True,
-        traces_calls=False,
-        traces_work=False,
         world_size=in_world[0].size if in_world else None,
     )
     communicators = [
@@ -116,8 +113,7 @@ def _imported(file: _File, run: str, world_key: str | None) -> ImportedProcess:
         )
         for each in members
     ]
-    rows = {Kind.COLLECTIVE: file.log.rows}
-    return ImportedProcess(process, {}, {}, np.empty(0, SHAPE), rows, communicators)
+    return logged_process(process, file.log.rows, communicators)
 
 
 RCCL = Format("RCCL recorder log", is_log, _read)

@@ -1,24 +1,22 @@
-"""What the readers of NCCL's traffic share, whose files have lines and no times."""
+"""What the readers of NCCL's traffic share, whose files have calls and no GPU work."""
 
-from collections.abc import Iterator
-from typing import BinaryIO
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
-from gpucollect.collector.records import COLLECTIVE, UNKNOWN, Rows
-from gpucollect.replay.readers.files import utf8_blocks
+from gpucollect.collector.messages import Communicator, Process
+from gpucollect.collector.records import COLLECTIVE, SHAPE, UNKNOWN, Kind, Rows
+from gpucollect.replay.readers.imported import ImportedProcess
 
-_BLOCK_BYTES = 1 << 20
-_MAX_LINE_BYTES = 1 << 20
 # One instant for all rows. It has a length so that no process seems to follow another on its GPU.
-_START_NS = 1
-_END_NS = 2
+UNTIMED_SPAN_NS = (1, 2)
 
 
 def untimed_rows(count: int) -> Rows:
     """They name no kernel and no thread, so no duration or bandwidth can come of them."""
     rows = np.zeros(count, COLLECTIVE)
-    rows["start_ns"], rows["end_ns"] = _START_NS, _END_NS
+    rows["start_ns"], rows["end_ns"] = UNTIMED_SPAN_NS
     rows["sequence"] = UNKNOWN
     return rows
 
@@ -28,13 +26,10 @@ def invalid_rows(count: int) -> Rows:
     return np.zeros(count, COLLECTIVE)
 
 
-def line_blocks(file: BinaryIO) -> Iterator[str]:
-    """Each ends with a line break, unless the file ends without one or a line is endless."""
-    rest = b""
-    for block in utf8_blocks(file, _BLOCK_BYTES):
-        text = rest + block
-        end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-        end = len(text) if len(text) - end > _MAX_LINE_BYTES else end
-        rest = text[end:]
-        yield text[:end].decode(errors="replace")
-    yield rest.decode(errors="replace")
+def logged_process(
+    process: Process, collectives: Rows, communicators: Sequence[Communicator] = ()
+) -> ImportedProcess:
+    """One of which only collectives are known, so that its kernels are absent and not 0."""
+    process = replace(process, imported=True, traces_calls=False, traces_work=False)
+    rows = {Kind.COLLECTIVE: collectives}
+    return ImportedProcess(process, {}, {}, np.empty(0, SHAPE), rows, communicators)

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpucollect.collector.messages import MAX_RANKS
-from gpucollect.collector.nccl.operations import Flag, Op
+from gpucollect.collector.nccl.operations import OPS_WITH_PEER, Flag, Op
 from gpucollect.collector.records import MAX_TIME_NS, UNKNOWN
 from gpucollect.replay.readers.kineto.fields import Event, args_of, integer_of, name_of
 
@@ -29,7 +29,6 @@ _OPS = {
     "barrier": Op.BARRIER,
 }
 _NO_CALLS = ("wait", "init", "split", "coalesced", "startcoalescing", "endcoalescing")
-_HAS_PEER = (Op.SEND, Op.RECV, Op.BROADCAST, Op.REDUCE, Op.GATHER, Op.SCATTER)
 _INPUT_IS_A_PART = (Op.ALL_GATHER, Op.GATHER)
 _TYPES_BY_BYTES = {
     1: ("byte", "char", "bool", "signed char", "unsigned char"),
@@ -105,7 +104,7 @@ def described_call(event: Event) -> Call | None:
         max(sent, received),
         Flag.WHOLE | Flag.ITEMISED if is_uneven else Flag.WHOLE,
         Group(_text(args.group), _text(args.description), size, _text(args.ranks)),
-        integer_of(args.peer, UNKNOWN, (size or MAX_RANKS) - 1) if op in _HAS_PEER else UNKNOWN,
+        integer_of(args.peer, UNKNOWN, (size or MAX_RANKS) - 1) if op in OPS_WITH_PEER else UNKNOWN,
         integer_of(args.dst if op == Op.SEND else args.src, UNKNOWN),
         integer_of(args.sequence, UNKNOWN, _MAX_SEQUENCE),
         integer_of(args.operator, 0, _MAX_SEQUENCE),

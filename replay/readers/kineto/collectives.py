@@ -7,14 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpucollect.collector.messages import MAX_COMMUNICATORS, Communicator
-from gpucollect.collector.nccl.operations import Flag, Op
+from gpucollect.collector.nccl.operations import POINT_TO_POINT_OPS, Flag
 from gpucollect.collector.records import API_CALL, COLLECTIVE, KERNEL, UNKNOWN, Kind, Rows
 from gpucollect.replay.readers.kineto.calls import Call, Group, annotated_call, described_call
 from gpucollect.replay.readers.kineto.fields import Event, span_of, thread_of
 from gpucollect.replay.readers.kineto.groups import communicator_of
 from gpucollect.replay.readers.kineto.properties import Properties
-
-_POINT_TO_POINT = (Op.SEND, Op.RECV)
 
 
 class _Seen(NamedTuple):
@@ -66,7 +64,7 @@ class Collectives:
     def add_operator(self, event: Event) -> None:
         """A batch of sends and receives runs as one kernel, which then describes none of them."""
         call = described_call(event)
-        if call and call.op in _POINT_TO_POINT:
+        if call and call.op in POINT_TO_POINT_OPS:
             self._operators.append(_Seen(call, *span_of(event), thread_of(event)))
 
     def add_annotation(self, event: Event) -> None:
@@ -102,7 +100,7 @@ class Collectives:
             if seen.call.operator not in operators and not launches.inside(seen) & described
         ]
         for seen in () if self._kernels else self._annotations:
-            if not (self._operators and seen.call.op in _POINT_TO_POINT):
+            if not (self._operators and seen.call.op in POINT_TO_POINT_OPS):
                 on_host.append(seen)
         yield from self._with_kernels(on_host, launches)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpucollect.collector.nccl.log_channels import ChannelGatherer, LoggedChannels
 from gpucollect.collector.nccl.log_facts import Call, Choice, Entry, Init, Torn
 from gpucollect.collector.nccl.log_lines import MARK, entries_in
-from gpucollect.collector.nccl.operations import PER_RANK_OPS, Op
+from gpucollect.collector.nccl.operations import PER_RANK_OPS, POINT_TO_POINT_OPS, Op
 
 # Every call has both, and one tear breaks at most one of them.
 _CALL_MARKS = (": opCount ", " [nranks=")
@@ -66,7 +66,7 @@ class LoggedProcess:
         if member is None or member.size != call.size:
             member = self._begin(call.pointer, Member(call.size))
         member.calls.extend((call.op, call.bytes, call.peer))
-        is_chosen_for = call.size > 1 and call.op not in (Op.SEND, Op.RECV)
+        is_chosen_for = call.size > 1 and call.op not in POINT_TO_POINT_OPS
         if is_chosen_for and member.init and member.init.rank == 0:
             total = call.bytes * (call.size if call.op in PER_RANK_OPS else 1)
             for key in ((call.op, call.bytes), (None, total)):

@@ -12,8 +12,8 @@ import numpy as np
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.messages import MAX_COMMUNICATORS, MAX_LABEL_LENGTH, Communicator, Process
 from gpucollect.collector.nccl.log_facts import Choice
-from gpucollect.collector.records import SHAPE, Kind, Rows
-from gpucollect.replay.readers.files import open_content
+from gpucollect.collector.records import Rows
+from gpucollect.replay.readers.files import log_blocks, open_content
 from gpucollect.replay.readers.imported import ImportedProcess, as_recordings
 from gpucollect.replay.readers.nccl_log.placement import Seat, seats_of
 from gpucollect.replay.readers.nccl_log.processes import (
@@ -22,7 +22,7 @@ from gpucollect.replay.readers.nccl_log.processes import (
     Member,
     with_plain_spaces,
 )
-from gpucollect.replay.readers.untimed import invalid_rows, line_blocks, untimed_rows
+from gpucollect.replay.readers.untimed import invalid_rows, logged_process, untimed_rows
 from gpucollect.replay.recording import Format, Recording
 
 _SOURCE = "nccl_log"
@@ -34,7 +34,7 @@ _CHOICE_FIELDS = (("algorithm",), ("protocol",), ("channels", "first_channel"))
 
 def _recognises(file: BinaryIO) -> bool:
     """A job may print much before it starts NCCL."""
-    blocks = map(with_plain_spaces, islice(line_blocks(file), _SEARCHED_BLOCKS))
+    blocks = map(with_plain_spaces, islice(log_blocks(file), _SEARCHED_BLOCKS))
     return any("NCCL " in block and _LINE.search(block) for block in blocks)
 
 
@@ -48,16 +48,8 @@ def _read(paths: Sequence[Path], run: str, notify: Notify) -> list[Recording]:
     leaders = {each.key: each for each in members if each.key and each.init and not each.init.rank}
     imported = [_imported(seat, leaders, run) for seat in seats]
     if torn:
-        rows = {Kind.COLLECTIVE: invalid_rows(torn)}
-        process = Process(
-            _SOURCE,
-            run,
-            node=imported[0].process.node if seats else "",
-            imported=True,
-            traces_calls=False,
-            traces_work=False,
-        )
-        imported.append(ImportedProcess(process, {}, {}, np.empty(0, SHAPE), rows))
+        node = imported[0].process.node if seats else ""
+        imported.append(logged_process(Process(_SOURCE, run, node=node), invalid_rows(torn)))
     return as_recordings(imported)
 
 
@@ -84,7 +76,7 @@ def _read_logs(paths: Sequence[Path], notify: Notify) -> tuple[list[LoggedProces
 def _read_log(path: Path) -> Log:
     log = Log()
     with open_content(path) as file:
-        for block in line_blocks(file):
+        for block in log_blocks(file):
             log.add_block(block)
     return log
 
@@ -116,18 +108,8 @@ def _imported(seat: Seat, leaders: dict[str, Member], run: str) -> ImportedProce
             communicators.append(_communicator(number, member, leader, seat))
         rows.append(_rows(number, member, leader))
     rank = seat.world.rank if seat.world else None
-    process = Process(
-        _SOURCE,
-        run,
-        rank,
-        seat.pid,
-        seat.host[:MAX_LABEL_LENGTH],
-        imported=True,
-        traces_calls=False,
-        traces_work=False,
-    )
-    all_rows = {Kind.COLLECTIVE: np.concatenate(rows)}
-    return ImportedProcess(process, {}, {}, np.empty(0, SHAPE), all_rows, communicators)
+    process = Process(_SOURCE, run, rank, seat.pid, seat.host[:MAX_LABEL_LENGTH])
+    return logged_process(process, np.concatenate(rows), communicators)
 
 
 def _communicator(number: int, member: Member, leader: Member, seat: Seat) -> Communicator:
