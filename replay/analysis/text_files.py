@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from gpucollect.collector.errors import GpucollectError
+from gpucollect.collector.text import shown
+from gpucollect.replay.readers.csv_lines import delimiter_of
 from gpucollect.replay.readers.files import open_content, utf8_blocks
 
 Decoded = TypeVar("Decoded")
 
 _BLOCK_BYTES = 1 << 20
-_DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 20
-_SHOWN_LENGTH = 40
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
@@ -40,11 +40,6 @@ class Row(NamedTuple):
             return float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
         except ValueError:
             raise self.error(f"{shown(text)} in column {column + 1} is not a number") from None
-
-
-def shown(text: str) -> str:
-    """Text from a file, cut to fit a message."""
-    return repr(text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "...")
 
 
 def read_text(path: Path) -> str:
@@ -75,9 +70,7 @@ def read_rows(path: Path) -> list[Row]:
     """Without comments and empty rows, and without the empty cells that end a row."""
     text = read_text(path)
     sample = "".join(text.split("\n", _LINES_TO_SNIFF)[:_LINES_TO_SNIFF])
-    # A header has no decimal commas, so the true delimiter is the most frequent.
-    delimiter = max(_DELIMITERS, key=sample.count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter_of(sample), skipinitialspace=True)
     rows = []
     try:
         for raw in reader:

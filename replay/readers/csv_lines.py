@@ -40,6 +40,7 @@ def line_blocks(file: BinaryIO) -> Iterator[str]:
 
 
 def delimiter_of(header: str) -> str:
+    """A header has no decimal commas, so the true delimiter is the most frequent."""
     return max(_DELIMITERS, key=header.count)
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from gpucollect.collector.messages import MAX_DEVICES, MAX_LABEL_LENGTH
 from gpucollect.collector.records import MAX_TIME_NS
+from gpucollect.collector.text import shown
 from gpucollect.replay.readers.csv_lines import CsvError
 
 Units = Mapping[str, int]
@@ -22,7 +23,6 @@ ABSENT = frozenset(("", "-", "None", "N/A", "NA", "NaN", "nan", "NULL", "null"))
 _NUMBER = re.compile(r"[-+]?(?:\d{1,20}(?:[.,]\d{0,24})?|[.,]\d{1,24})(?:[eE][-+]?\d\d?)?", re.A)
 _UNIT_IN_HEADER = re.compile(r"(.{1,64}?) ?(?:\(([^()]+)\)|:(?:ts|dur|mem)_(\w+))")
 _DEVICE = re.compile(r"(.*)\((\d{1,9})\)", re.A)
-_SHOWN_LENGTH = 40
 
 
 def column_key(title: str) -> tuple[str, str]:
@@ -46,10 +46,6 @@ def parse_device(text: str) -> tuple[int, str]:
     if int(match[2]) >= MAX_DEVICES:
         raise CsvError(f"names device {match[2]}; the most is {MAX_DEVICES - 1}")
     return int(match[2]), match[1].strip()
-
-
-def shown(text: str) -> str:
-    return repr(text[:_SHOWN_LENGTH])
 
 
 class Table:

@@ -13,10 +13,11 @@ from gpucollect.replay.readers.chrome import CHROME
 from gpucollect.replay.readers.comscribe import COMSCRIBE
 from gpucollect.replay.readers.files import open_content
 from gpucollect.replay.readers.kineto.reader import KINETO
+from gpucollect.replay.readers.listing import files_in, listed, refuse_special_file
 from gpucollect.replay.readers.nccl_log.reader import NCCL_LOG
 from gpucollect.replay.readers.profiles import PROFILER_CSV, PROFILER_DATABASE
 from gpucollect.replay.readers.rccl import RCCL
-from gpucollect.replay.readers.repeats import listed, refuse_overlap, without_repeats
+from gpucollect.replay.readers.repeats import refuse_overlap, without_repeats
 from gpucollect.replay.recording import Format, Recording
 
 FORMATS = (CAPTURE, CHROME, PROFILER_DATABASE, KINETO, RCCL, PROFILER_CSV, COMSCRIBE, NCCL_LOG)
@@ -62,8 +63,7 @@ def refuse_to_replace_recording(output: Path | None) -> None:
 
 
 def _named(path: Path) -> tuple[Path, Format]:
-    if path.exists() and not path.is_file():
-        raise GpucollectError(f"{path}: not a regular file")
+    refuse_special_file(path)
     file_format = _format_of(path)
     if file_format is None:
         raise GpucollectError(f"{path}: {advice_for(path) or f'not a {_KNOWN}'}")
@@ -71,9 +71,8 @@ def _named(path: Path) -> tuple[Path, Format]:
 
 
 def _in_folder(folder: Path, notify: Notify) -> list[tuple[Path, Format]]:
+    files = files_in(folder)
     try:
-        files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
-        files = [each for each in files if each.is_file()]
         # An empty trace is a rank that is missing from the result, so it is not passed over.
         wanted = [each for each in files if each.stat().st_size or each.suffix in _TRACE_SUFFIXES]
     except OSError as error:

@@ -6,9 +6,10 @@ from functools import lru_cache
 
 from gpucollect.collector.messages import Device
 from gpucollect.collector.records import MAX_NAME_BYTES, NO_DEVICE, UNKNOWN, Direction, Kind
+from gpucollect.collector.text import shown
 from gpucollect.replay.readers.copy_words import direction_between, memory_named
 from gpucollect.replay.readers.csv_lines import CsvError
-from gpucollect.replay.readers.csv_table import TIME_UNITS, Table, Units, parse_device, shown
+from gpucollect.replay.readers.csv_table import TIME_UNITS, Table, Units, parse_device
 from gpucollect.replay.readers.profile import ProcessRows
 from gpucollect.replay.readers.rows import MAX_I32, MAX_U32
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpucollect.collector.errors import GpucollectError, Notify
+from gpucollect.collector.text import shown
 from gpucollect.collector.zero_copy import COUNTERS
 from gpucollect.replay.readers.csv_layout import Layout
 from gpucollect.replay.readers.csv_lines import (
@@ -15,7 +16,7 @@ from gpucollect.replay.readers.csv_lines import (
     line_blocks,
     split_cells,
 )
-from gpucollect.replay.readers.csv_table import Table, is_number, shown
+from gpucollect.replay.readers.csv_table import Table, is_number
 from gpucollect.replay.readers.files import open_content
 from gpucollect.replay.readers.nsys.trace import NsysTrace
 from gpucollect.replay.readers.nvprof.metrics import LaunchMetrics, MetricSummary

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.records import MAX_TIME_NS, Kind, Rows, has_valid_times
+from gpucollect.replay.readers.listing import listed
 from gpucollect.replay.readers.overlaps import WORK, overlapping
 from gpucollect.replay.recording import Recording
 
@@ -49,10 +50,6 @@ def refuse_overlap(groups: Groups, kept: Sequence[Recording]) -> None:
             f"{', '.join(names)}: two inputs hold some of the same records, as a recording and a"
             " cut of it do, and those would count twice; give only one of them"
         )
-
-
-def listed(files: Sequence[Path]) -> str:
-    return files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
 
 
 @dataclass

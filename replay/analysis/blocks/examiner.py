@@ -11,10 +11,11 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from gpucollect.collector.errors import GpucollectError, Notify, os_reason
+from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.replay.analysis.blocks.scenario import MAX_SMS, Launch, Scenario, natural_key
 from gpucollect.replay.analysis.text_files import read_json
 from gpucollect.replay.readers.files import open_content, utf8_blocks
+from gpucollect.replay.readers.listing import files_in, listed, refuse_special_file
 
 _HEAD_BYTES = 1 << 16
 _MARKS = (b'"scenario_name"', b'"block_times"')
@@ -80,24 +81,18 @@ def _results_in(path: Path, notify: Notify) -> list[Path]:
         if not is_result(path):
             raise GpucollectError(f"{path}: {_NOT_A_RESULT}; for a recording, give --kernel NAME")
         return [path]
-    try:
-        files = [each for each in path.iterdir() if each.is_file() and each.name[0] != "."]
-    except OSError as error:
-        raise GpucollectError(f"{path}: {os_reason(error)}") from error
-    files.sort(key=lambda each: natural_key(each.name))
+    files = sorted(files_in(path), key=lambda each: natural_key(each.name))
     if not (results := [each for each in files if is_result(each)]):
         raise GpucollectError(
             f"{path}: holds no cuda_scheduling_examiner result; for recordings, give --kernel NAME"
         )
-    if skipped := [each.name for each in files if each not in results]:
-        more = f" and {len(skipped) - 1} more" if len(skipped) > 1 else ""
-        notify(f"{path}: skipped {skipped[0]}{more}: {_NOT_A_RESULT}")
+    if skipped := [each for each in files if each not in results]:
+        notify(f"{path}: skipped {listed(skipped)}: {_NOT_A_RESULT}")
     return results
 
 
 def is_result(path: Path) -> bool:
-    if path.exists() and not path.is_file():
-        raise GpucollectError(f"{path}: not a regular file")
+    refuse_special_file(path)
     with open_content(path) as file:
         head = next(utf8_blocks(file, _HEAD_BYTES), b"")
     if not head and path.suffix == ".json":  # A task that crashed, and would be missed.

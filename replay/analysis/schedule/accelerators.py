@@ -7,9 +7,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from gpucollect.collector.errors import GpucollectError
+from gpucollect.collector.text import shown
 from gpucollect.replay.analysis.schedule.matrices import amount
 from gpucollect.replay.analysis.schedule.task_graph import MAX_PROCESSORS, copies_of
-from gpucollect.replay.analysis.text_files import read_json, read_rows, shown
+from gpucollect.replay.analysis.text_files import read_json, read_rows
 
 _TYPES = {"Conv2D": "conv", "BatchNormalization": "bn", "Dense": "dense"}
 _NO_TASKS = ("Start", "End")

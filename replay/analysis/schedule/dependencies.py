@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 from gpucollect.collector.errors import GpucollectError
+from gpucollect.collector.text import shown
 from gpucollect.replay.analysis.schedule.task_graph import refuse_cycles, suggestion
-from gpucollect.replay.analysis.text_files import read_text, shown
+from gpucollect.replay.analysis.text_files import read_text
 
 Dependencies = dict[str, tuple[str, ...]]
 

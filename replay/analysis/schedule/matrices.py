@@ -10,13 +10,14 @@ import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.text import shown
 from gpucollect.replay.analysis.schedule.task_graph import (
     MAX_AMOUNT,
     TaskGraph,
     refuse_cycles,
     task_graph,
 )
-from gpucollect.replay.analysis.text_files import Row, read_rows, shown
+from gpucollect.replay.analysis.text_files import Row, read_rows
 
 _CANNOT_RUN = ("inf", "infinity", "-1", "-1.0", "-")
 _SEPARATORS = re.compile(r"[\s_-]")
