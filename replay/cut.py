@@ -111,7 +111,7 @@ class _CutStream:
         blank = {"counts": None, "resume": None, "heartbeat": None, "end": None, "sections": ()}
         header = replace(batch.header, stream=self._id, time_ns=0, devices=devices, **blank)
         header = replace(header, process=header.process and process)
-        shapes = tuple(each for each in batch.message.sections if each.kind == Kind.SHAPE)
+        shapes = batch.shape_sections
         if shapes or header != Header(self._id):
             copies = {Kind.SHAPE: np.concatenate([s.rows() for s in shapes])} if shapes else {}
             self._descriptions.append(Message(header, sections_of(copies)))

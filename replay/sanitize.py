@@ -57,8 +57,7 @@ class _Sanitizer:
         """Rows of a kind that this release does not know are left out, and count as lost."""
         node = batch.tables.process.node
         rows = {kind: self._rows(kind, each, node) for kind, each in batch.rows.items()}
-        shapes = tuple(each for each in batch.message.sections if each.kind == Kind.SHAPE)
-        return Message(self._header(batch.header, node), shapes + sections_of(rows))
+        return Message(self._header(batch.header, node), batch.shape_sections + sections_of(rows))
 
     def _seek(self, process: Process) -> None:
         new = self._process(process)

@@ -12,6 +12,7 @@ from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.aggregator.gpus import GpuDirectory
 from gpucollect.collector.messages import Device, Source
 from gpucollect.collector.records import LAYOUTS, Kind, Rows, has_valid_times
+from gpucollect.replay.aggregation import aggregated
 from gpucollect.replay.recording import Recording
 from gpucollect.replay.steady import time_fields
 from gpucollect.replay.tables import Batch, ProcessTables, batches
@@ -124,12 +125,7 @@ class Survey:
                 each.rank = ranks.pop() if len(ranks) == 1 else None
 
     def _reported_ranks(self) -> defaultdict[tuple[str, str, int | None], set[int | None]]:
-        aggregator = Aggregator()
-        try:
-            for message in self._recording():
-                aggregator.ingest(message)
-        finally:
-            aggregator.finish()
+        aggregator = aggregated([self._recording], Aggregator())
         ranks: defaultdict[tuple[str, str, int | None], set[int | None]] = defaultdict(set)
         for each in aggregator.report(max_kernels=0).processes:
             if each.gpu is not None:

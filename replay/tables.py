@@ -9,7 +9,15 @@ import numpy as np
 
 from gpucollect.collector.aggregator.arrays import grown
 from gpucollect.collector.kernels.demangle import Demangler
-from gpucollect.collector.messages import Communicator, Device, Header, Message, Process, Source
+from gpucollect.collector.messages import (
+    Communicator,
+    Device,
+    Header,
+    Message,
+    Process,
+    Section,
+    Source,
+)
 from gpucollect.collector.records import LAYOUTS, MAX_TABLE_ID, SHAPE, UNKNOWN, UNNAMED, Kind, Rows
 from gpucollect.replay.recording import Recording, merged
 from gpucollect.replay.steady import steadied
@@ -54,6 +62,10 @@ class Batch:
     @property
     def header(self) -> Header:
         return self.message.header
+
+    @property
+    def shape_sections(self) -> tuple[Section, ...]:
+        return tuple(each for each in self.message.sections if each.kind == Kind.SHAPE)
 
 
 def load_tables(recordings: Sequence[Recording]) -> list[ProcessTables]:

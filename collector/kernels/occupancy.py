@@ -10,8 +10,9 @@ from gpucollect.collector.records import Int64s, Rows
 
 Floats = NDArray[np.float64]
 
+WARP_SIZE = 32
+
 _KIB = 1024
-_WARP_SIZE = 32
 _REGISTER_FILE = 65536
 _REGISTER_GRANULARITY = 256
 _MAX_REGISTERS_PER_THREAD = 256
@@ -87,8 +88,8 @@ def resident_blocks(shapes: Rows, limits: Limits) -> Int64s:
         & (shapes["registers"] >= 0)
         & (shapes["static_shared_bytes"] >= 0)
     )
-    warps = _round_up(np.where(known, threads, 1).astype(np.int64), _WARP_SIZE) // _WARP_SIZE
-    warps_per_sm = (limits.threads_per_sm or architecture.threads_per_sm) // _WARP_SIZE
+    warps = _round_up(np.where(known, threads, 1).astype(np.int64), WARP_SIZE) // WARP_SIZE
+    warps_per_sm = (limits.threads_per_sm or architecture.threads_per_sm) // WARP_SIZE
     fits = np.minimum(warps_per_sm // warps, architecture.blocks_per_sm)
     fits = np.minimum(fits, _blocks_by_registers(shapes, warps, limits, architecture))
     fits = np.minimum(fits, _blocks_by_shared_memory(shapes, limits, architecture))
@@ -97,7 +98,7 @@ def resident_blocks(shapes: Rows, limits: Limits) -> Int64s:
 
 def _architecture(limits: Limits) -> _Architecture | None:
     # AMD GPUs report compute capability 9 too; their wider warp tells them apart.
-    if limits.warp_size != _WARP_SIZE:
+    if limits.warp_size != WARP_SIZE:
         return None
     return _ARCHITECTURES.get((limits.major, limits.minor))
 
@@ -106,7 +107,7 @@ def _blocks_by_registers(
     shapes: Rows, warps: Int64s, limits: Limits, architecture: _Architecture
 ) -> Int64s:
     registers = shapes["registers"].astype(np.int64)
-    per_warp = _round_up(np.maximum(registers, 0) * _WARP_SIZE, _REGISTER_GRANULARITY)
+    per_warp = _round_up(np.maximum(registers, 0) * WARP_SIZE, _REGISTER_GRANULARITY)
     per_partition = (limits.registers_per_sm or _REGISTER_FILE) // architecture.partitions
     fitting_warps = per_partition // np.maximum(per_warp, 1) * architecture.partitions
     return np.where(registers <= _MAX_REGISTERS_PER_THREAD, fitting_warps // warps, 0)

@@ -48,7 +48,7 @@ class ProcessPainter:
         self._latest_end_ns: dict[tuple[int, str], int] = {}
 
     def paint(self, batch: Batch) -> None:
-        if batch.header.devices or any(each.kind == Kind.SHAPE for each in batch.message.sections):
+        if batch.header.devices or batch.shape_sections:
             self._describer.forget_shapes()
         settled = self._ranges.settled(batch)
         # Ranges go first, so that they, not the calls inside them, keep their thread's track.

@@ -77,7 +77,7 @@ def _properties(device: Device) -> dict[str, Any]:
 
 def _closing(batch: Batch) -> Event:
     """Holds the message's header, and the rows that are no slice. Viewers pass over it."""
-    shapes = (each.rows() for each in batch.message.sections if each.kind == Kind.SHAPE)
+    shapes = (each.rows() for each in batch.shape_sections)
     listed = {int(Kind.SHAPE): [row for rows in shapes for row in rows.tolist()]}
     slices = 0
     for kind, rows in batch.rows.items():

@@ -4,12 +4,20 @@ import numpy as np
 
 from gpucollect.collector.aggregator.arrays import groups
 from gpucollect.collector.aggregator.collectives.launch_join import MAX_GAP_NS
-from gpucollect.collector.records import UNKNOWN, Int64s, Rows, has_valid_times
+from gpucollect.collector.aggregator.intervals import Spans, union
+from gpucollect.collector.records import UNKNOWN, Int64s, Kind, Rows, has_valid_times
+
+LAUNCHED_KINDS = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
 
 
 def timed(rows: Rows) -> Rows:
     kept: Rows = rows[has_valid_times(rows["start_ns"], rows["end_ns"])]
     return kept
+
+
+def busy_ns(work: Rows) -> int:
+    """The time in which any of it ran."""
+    return union(Spans(work["start_ns"], work["end_ns"])).length_ns()
 
 
 def positions(correlations: Int64s, rows: Rows) -> Int64s:

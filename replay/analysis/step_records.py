@@ -11,6 +11,7 @@ from gpucollect.collector.messages import Message
 from gpucollect.collector.records import Kind
 from gpucollect.collector.report import ProcessReport, Report
 from gpucollect.collector.step_report import Steps
+from gpucollect.replay.aggregation import aggregated
 from gpucollect.replay.recording import Recording, merged
 from gpucollect.replay.steady import steadied
 from gpucollect.replay.tables import ProcessTables, load_tables
@@ -42,12 +43,7 @@ class Stepping:
 
 
 def report_of(recordings: Sequence[Recording], aggregator: Aggregator) -> Report:
-    try:
-        for message in merged(recordings):
-            aggregator.ingest(message)
-    finally:
-        aggregator.finish()
-    return aggregator.report()
+    return aggregated(recordings, aggregator).report()
 
 
 def stepping(report: Report) -> list[Stepping]:

@@ -8,18 +8,19 @@ import numpy as np
 from msgspec import structs
 
 from gpucollect.collector.errors import GpucollectError, Notify
+from gpucollect.collector.kernels.occupancy import WARP_SIZE
 from gpucollect.collector.kernels.short_names import short_name
 from gpucollect.collector.kernels.waves import estimate_waves
 from gpucollect.collector.messages import Device, Limits
-from gpucollect.collector.records import Int64s, Kind, Rows, has_valid_times
+from gpucollect.collector.records import Int64s, Kind, Rows
 from gpucollect.replay.analysis.blocks.scenario import MAX_SMS, Launch, Model, Scenario
+from gpucollect.replay.analysis.launches import timed
 from gpucollect.replay.tables import ProcessTables
 
 MAX_BLOCKS = 200_000
 
 _MAX_EXACT = 1 << 53
 _NAMES_SHOWN = 3
-_WARP_SIZE = 32
 
 
 @dataclass
@@ -67,15 +68,14 @@ def model_kernel(
 def _overridden(limits: Limits, given: Limits) -> Limits:
     changes = {name: value for name, value in structs.asdict(given).items() if value}
     if given.major:
-        changes |= {"minor": given.minor, "warp_size": limits.warp_size or _WARP_SIZE}
+        changes |= {"minor": given.minor, "warp_size": limits.warp_size or WARP_SIZE}
     return structs.replace(limits, **changes)
 
 
 def _variants(processes: Sequence[ProcessTables]) -> list[_Variant]:
     found: dict[object, _Variant] = {}
     for tables in processes:
-        rows = tables.of(Kind.KERNEL)
-        rows = rows[has_valid_times(rows["start_ns"], rows["end_ns"])]
+        rows = timed(tables.of(Kind.KERNEL))
         keys = rows["shape"].astype(np.int64) << 16 | rows["device"]
         order = np.argsort(keys)
         distinct, firsts = np.unique(keys[order], return_index=True)

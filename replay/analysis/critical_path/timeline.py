@@ -11,7 +11,7 @@ from gpucollect.collector.aggregator.arrays import groups
 from gpucollect.collector.kernels.classifier import KernelClassifier
 from gpucollect.collector.records import UNKNOWN, Direction, Int64s, Kind, Memory, Rows
 from gpucollect.replay.analysis.critical_path.result import Part
-from gpucollect.replay.analysis.launches import launch_times, positions, timed
+from gpucollect.replay.analysis.launches import LAUNCHED_KINDS, launch_times, positions, timed
 from gpucollect.replay.tables import ProcessTables
 
 _COPIED = ("start_ns", "end_ns", "correlation", "stream", "context", "device")
@@ -104,7 +104,7 @@ class Timeline:
 
 def _operations(tables: ProcessTables) -> Rows:
     parts = []
-    for kind in (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET):
+    for kind in LAUNCHED_KINDS:
         rows = timed(tables.of(kind))
         part = np.zeros(len(rows), _OPERATION)
         for name in _COPIED:

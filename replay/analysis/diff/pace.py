@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.intervals import Spans, union
-from gpucollect.collector.records import Int64s, Rows
+from gpucollect.collector.records import Int64s
 from gpucollect.replay.analysis.critical_path.timeline import Timeline
+from gpucollect.replay.analysis.launches import busy_ns
 from gpucollect.replay.analysis.step_records import Span
 
 MAX_LAG = 0.02
@@ -37,8 +37,8 @@ def paces(line: Timeline, rank: int | None, spans: Sequence[Span]) -> Iterator[P
     for device in np.unique(line.work["device"][is_own]):
         own = is_own & (line.work["device"] == device)
         layers = (own & line.is_kernel & ~line.is_communication, own & line.is_kernel, own)
-        busy_ns = [_busy_ns(line.work[each]) for each in layers]
-        parts_ns = np.diff([0, *busy_ns, max(busy_ns[-1], int(lengths_ns.sum()))])
+        layers_ns = [busy_ns(line.work[each]) for each in layers]
+        parts_ns = np.diff([0, *layers_ns, max(layers_ns[-1], int(lengths_ns.sum()))])
         yield Pace(rank, *medians_ns, tuple(round(each / len(spans)) for each in parts_ns.tolist()))
 
 
@@ -50,7 +50,3 @@ def _lengths(line: Timeline, spans: Sequence[Span]) -> tuple[Int64s, NDArray[np.
         lengths_ns.append(end_ns - start_ns)
         is_own |= line.launched_in(span)
     return np.array(lengths_ns), is_own
-
-
-def _busy_ns(work: Rows) -> int:
-    return union(Spans(work["start_ns"], work["end_ns"])).length_ns()

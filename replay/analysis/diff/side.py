@@ -13,7 +13,7 @@ from gpucollect.collector.records import Int64s, Kind, Rows
 from gpucollect.collector.report import Report, Work
 from gpucollect.replay.analysis.critical_path.timeline import Timeline
 from gpucollect.replay.analysis.diff.pace import Pace, paces
-from gpucollect.replay.analysis.launches import launch_times, timed
+from gpucollect.replay.analysis.launches import LAUNCHED_KINDS, launch_times, timed
 from gpucollect.replay.analysis.step_records import (
     Span,
     Stepping,
@@ -27,8 +27,6 @@ from gpucollect.replay.tables import ProcessTables
 
 MAX_STEPS = 100
 """Of each rank, the last. Their records are held in memory."""
-
-_LAUNCHED = (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET)
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ def within_steps(side: Side) -> Sample:
         owner, spans = max(claims, key=lambda claim: len(claim[1]))
         if spans:
             rows = _rows_in(tables, spans, owner.steps.is_estimate)
-            devices = np.concatenate([rows[kind]["device"] for kind in _LAUNCHED])
+            devices = np.concatenate([rows[kind]["device"] for kind in LAUNCHED_KINDS])
             units += len(spans) * max(1, len(np.unique(devices)))
             processes.append(_as_process(tables, rows, side.report.migrations() is not None))
             if is_marked:
@@ -110,9 +108,9 @@ def _rows_in(tables: ProcessTables, spans: Sequence[Span], is_inferred: bool) ->
         firsts = kernels["start_ns"].searchsorted(bounds_ns).clip(max=len(kernels) - 1)
         on_host_ns = np.maximum.accumulate(launch_times(kernels[firsts], calls))
     kept = {}
-    for kind in (*_LAUNCHED, Kind.MIGRATION):
+    for kind in (*LAUNCHED_KINDS, Kind.MIGRATION):
         rows = timed(tables.of(kind))
-        by_launch = kind in _LAUNCHED and not is_inferred
+        by_launch = kind in LAUNCHED_KINDS and not is_inferred
         kept[kind] = _in(
             rows, launch_times(rows, calls) if by_launch else rows["start_ns"], bounds_ns
         )

@@ -8,8 +8,8 @@ from statistics import median
 
 import numpy as np
 
-from gpucollect.collector.aggregator.intervals import Spans, union
-from gpucollect.collector.records import Direction, Kind, Rows, has_valid_times
+from gpucollect.collector.records import UNKNOWN, Direction, Kind, Rows
+from gpucollect.replay.analysis.launches import LAUNCHED_KINDS, busy_ns, positions, timed
 from gpucollect.replay.tables import ProcessTables
 
 MAX_OCCURRENCES = 1000
@@ -49,7 +49,7 @@ def measure_ranges(processes: Sequence[ProcessTables], wanted: Collection[str]) 
     names: set[str] = set()
     without_calls = False
     for tables in processes:
-        ranges = _valid(tables.of(Kind.RANGE))
+        ranges = timed(tables.of(Kind.RANGE))
         ranges = ranges[ranges["is_open"] == 0]
         by_id = {each: tables.names.get(each, "") for each in np.unique(ranges["name"]).tolist()}
         names.update(by_id.values())
@@ -69,21 +69,20 @@ def measure_ranges(processes: Sequence[ProcessTables], wanted: Collection[str]) 
 
 def _launched_work(tables: ProcessTables) -> Rows:
     """In the order of launch. Work whose call is missing is left out, unless all calls are."""
-    calls = _valid(tables.of(Kind.API_CALL))
-    # Of calls that share a correlation, the first is the application's own.
-    correlations, first = np.unique(calls["correlation"], return_index=True)
+    calls = timed(tables.of(Kind.API_CALL))
     parts = []
-    for kind in (Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET):
-        rows = _valid(tables.of(kind))
+    for kind in LAUNCHED_KINDS:
+        rows = timed(tables.of(kind))
         part = np.zeros(len(rows), _WORK)
         part["start_ns"], part["end_ns"] = rows["start_ns"], rows["end_ns"]
         part["launch_ns"], part["thread"] = rows["start_ns"], _NO_THREAD
         if kind == Kind.MEMCPY:
             part["direction"] = rows["direction"]
         if len(calls):
-            call = calls[first[np.searchsorted(correlations[:-1], rows["correlation"])]]
-            part["launch_ns"], part["thread"] = call["start_ns"], call["thread"]
-            part = part[(call["correlation"] == rows["correlation"]) & (rows["correlation"] != 0)]
+            # Of calls that share a correlation, the first is the application's own.
+            found = positions(rows["correlation"], calls)
+            part["launch_ns"], part["thread"] = calls["start_ns"][found], calls["thread"][found]
+            part = part[found != UNKNOWN]
         parts.append(part)
     work = np.concatenate(parts)
     return work[np.argsort(work["launch_ns"], kind="stable")]
@@ -113,12 +112,8 @@ def _cost(work: Rows, start_ns: int, end_ns: int, thread: int) -> RangeCost:
     inward = inside["direction"] == Direction.H2D
     outward = np.isin(inside["direction"], _OUTWARD)
     parts = inside[~inward & ~outward], inside[inward], inside[outward]
-    run_ns, in_ns, out_ns = map(_busy_ns, parts)
+    run_ns, in_ns, out_ns = map(busy_ns, parts)
     return RangeCost(run_ns, in_ns, out_ns, on_host=False)
-
-
-def _busy_ns(work: Rows) -> int:
-    return union(Spans(work["start_ns"], work["end_ns"])).length_ns()
 
 
 def _typical(samples: list[RangeCost]) -> RangeCost:
@@ -130,7 +125,3 @@ def _typical(samples: list[RangeCost]) -> RangeCost:
         median(each.out_ns for each in used),
         used[0].on_host,
     )
-
-
-def _valid(rows: Rows) -> Rows:
-    return rows[has_valid_times(rows["start_ns"], rows["end_ns"])]
