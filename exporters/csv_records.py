@@ -1,7 +1,5 @@
 """Writes a recording as one CSV table, with a row for each record."""
 
-import csv
-import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -16,7 +14,7 @@ from gpucollect.collector.messages import Limits
 from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol
 from gpucollect.collector.records import LAYOUTS, UNKNOWN, Direction, Kind, Memory, Rows, SyncType
 from gpucollect.collector.text import printable
-from gpucollect.exporters.csv_text import as_text
+from gpucollect.exporters.csv_text import as_text, csv_lines
 from gpucollect.replay.recording import Recording
 from gpucollect.replay.steady import time_fields
 from gpucollect.replay.survey import Survey, is_timed
@@ -47,7 +45,7 @@ def write_csv(recording: Recording, file: BinaryIO) -> None:
     """The columns are those of the kinds that the recording holds. Unknown is an empty cell."""
     survey = Survey(recording)
     names = list(dict.fromkeys([*_FIRST, *(n for kind in survey.kinds for n in _names(kind))]))
-    file.write(_lines([names]))
+    file.write(csv_lines([names]).encode())
     ranges: defaultdict[ProcessTables, OpenRanges] = defaultdict(OpenRanges)
     for process, batch in survey.follow():
         for kind, rows in ranges[batch.tables].settled(batch).items():
@@ -56,15 +54,9 @@ def write_csv(recording: Recording, file: BinaryIO) -> None:
             if kind == Kind.COLLECTIVE:
                 columns |= _of_collectives(survey, batch.tables, rows, columns)
             cells = zip(*(columns.get(name, repeat(None)) for name in names), strict=False)
-            file.write(_lines(cells))
+            file.write(csv_lines(cells).encode())
         if batch.header.end is not None:
             del ranges[batch.tables]
-
-
-def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
 
 
 def _fields(kind: Kind) -> list[str]:

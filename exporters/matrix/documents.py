@@ -18,15 +18,15 @@ from gpucollect.exporters.terminal.matrix import sheet_parts
 from gpucollect.exporters.terminal.screen import rendered
 from gpucollect.exporters.terminal.zero_copy import NO_COUNTERS, zero_copy_parts
 
+_DRAWN_FORMATS = ("text", *figures.FORMATS)
+
 
 def matrix_document(
     traffic: Traffic, selection: Selection, sheet: Sheet, form: str, screen: IO[str], notify: Notify
 ) -> str | bytes:
     """Text is made for `screen`. What CSV and JSON have no place for goes to `notify`."""
-    if form == "text":
-        return rendered(partial(sheet_parts, sheet), screen)
-    if form in figures.FORMATS:
-        return figures.render(heatmap(sheet), form)
+    if form in _DRAWN_FORMATS:
+        return _drawn(sheet, form, screen)
     for note in sheet.notes:
         notify(note)
     cells = selection.apply(traffic.cells)
@@ -46,10 +46,8 @@ def matrix_document(
 
 def links_document(context: Context, form: str, screen: IO[str], notify: Notify) -> str | bytes:
     sheet = links_sheet(context)
-    if form == "text":
-        return rendered(partial(sheet_parts, sheet), screen)
-    if form in figures.FORMATS:
-        return figures.render(heatmap(sheet), form)
+    if form in _DRAWN_FORMATS:
+        return _drawn(sheet, form, screen)
     for note in sheet.notes:
         notify(note)
     if form == "json":
@@ -65,6 +63,12 @@ def zero_copy_document(context: Context, form: str, screen: IO[str], notify: Not
     if form == "json":
         return _json({"zero_copy": [asdict(row) for row in context.zero_copy]})
     return records_csv(list(ZeroCopyRow.__dataclass_fields__), context.zero_copy)
+
+
+def _drawn(sheet: Sheet, form: str, screen: IO[str]) -> str | bytes:
+    if form == "text":
+        return rendered(partial(sheet_parts, sheet), screen)
+    return figures.render(heatmap(sheet), form)
 
 
 def _json(data: object) -> str:

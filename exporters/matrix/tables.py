@@ -1,12 +1,10 @@
 """Writes cells, grids and the zero-copy table as CSV, and grids as plain data."""
 
-import csv
-import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpucollect.collector.text import printable
-from gpucollect.exporters.csv_text import as_text
+from gpucollect.exporters.csv_text import as_text, csv_lines
 from gpucollect.exporters.matrix.grid import Grid, Sheet, Value
 
 
@@ -40,9 +38,7 @@ def _amounts(grid: Grid, value: Value) -> list[list[int | None]]:
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
+    return csv_lines(
         [as_text(printable(each)) if isinstance(each, str) else each for each in row]
         for row in rows
     )
-    return text.getvalue()

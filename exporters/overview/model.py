@@ -1,5 +1,6 @@
 """The overview: a report cut down to what a screen shows. Its text is printable."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpucollect.collector.step_report import StepPoint
@@ -188,3 +189,9 @@ class Overview:
     counters: tuple[CounterRow, ...]
     unexplained_comm_kernels: int
     matrices: tuple[Matrix, ...] = ()
+
+
+def current_ranks(rows: Sequence[RankRow]) -> list[RankRow]:
+    """A standing daemon remembers ended runs, which must not crowd out those that go on."""
+    running = {row.run for row in rows if row.is_live}
+    return [row for row in rows if row.run in running or not running]

@@ -7,7 +7,7 @@ from gpucollect.collector.report import Report
 from gpucollect.collector.text import printable
 from gpucollect.collector.units import counted, share
 from gpucollect.exporters.overview.history import Recent, key_of
-from gpucollect.exporters.overview.model import RankRow, Trust
+from gpucollect.exporters.overview.model import RankRow, Trust, current_ranks
 from gpucollect.exporters.overview.ranks import ranks_of
 
 _NAMED_RANKS = 4
@@ -15,9 +15,8 @@ _NAMED_RANKS = 4
 
 def trust_of(report: Report, rows: Sequence[RankRow], recent: Recent) -> Trust:
     """While any run goes on, the ranks of those that have ended are not missed."""
-    running = {row.run for row in rows if row.is_live}
-    rows = [row for row in rows if row.run in running or not running]
-    states = _states(rows)
+    running = any(row.is_live for row in rows)
+    states = _states(current_ranks(rows))
     seen = Counter(run for run, _ in states)
     claimed = _claimed_sizes(report, seen)
     expected = (seen | claimed).total()

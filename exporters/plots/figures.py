@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMATS = ("png", "svg")
+POINTS_PER_INCH = 72
 
 _DOTS_PER_INCH = 150
 

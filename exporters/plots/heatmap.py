@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpucollect.exporters.matrix.grid import MARKS, MEANINGS, Grid, Sheet, Value, spelled
-from gpucollect.exporters.plots.figures import literal, new_figure
+from gpucollect.exporters.plots.figures import POINTS_PER_INCH, literal, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,6 @@ _CELL_INCHES = 0.6
 _SMALL_CELL_INCHES = 0.15
 _MARGIN_INCHES = 1.3
 _MAX_INCHES = 30
-_POINTS_PER_INCH = 72
 _CHARACTERS_PER_INCH = 11
 _LIGHT_FROM = 0.6
 _UNKNOWN_SIZE = "unknown size"
@@ -49,7 +48,7 @@ def heatmap(sheet: Sheet) -> "Figure":
     scale = _scale(sheet)
     panels = [figure.add_subplot(rows, columns, at + 1) for at in range(len(grids))]
     for axes, grid in zip(panels, grids, strict=True):
-        _draw(axes, grid, sheet.value, scale, side * _POINTS_PER_INCH / len(grid.places))
+        _draw(axes, grid, sheet.value, scale, side * POINTS_PER_INCH / len(grid.places))
     _add_keys(figure, panels, sheet)
     return figure
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gpucollect.collector.kernels.occupancy import Floats
-from gpucollect.exporters.plots.figures import literal
+from gpucollect.exporters.plots.figures import POINTS_PER_INCH, literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,6 @@ _RECTANGLES_IN_A_PATH = 2000
 _MAX_VECTOR_RECTANGLES = 5000
 _LABEL_POINTS = 7.5
 _CHARACTER_WIDTH = 0.66
-_POINTS_PER_INCH = 72
 
 
 class Label(NamedTuple):
@@ -66,7 +65,7 @@ def add_rectangles(axes: "Axes", boxes: Floats, **style: Any) -> None:
 
 def points_per_unit(axes: "Axes") -> tuple[float, float]:
     """Across and up. The figure must have been laid out, with the axes' limits set."""
-    size = np.array(axes.bbox.size) / axes.figure.dpi * _POINTS_PER_INCH
+    size = np.array(axes.bbox.size) / axes.figure.dpi * POINTS_PER_INCH
     across, up = size / np.abs(axes.viewLim.size)
     return across, up
 

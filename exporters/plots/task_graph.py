@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gpucollect.exporters.plots import marks
-from gpucollect.exporters.plots.figures import new_figure
+from gpucollect.exporters.plots.figures import POINTS_PER_INCH, new_figure
 from gpucollect.exporters.plots.layers import Layers, Point, lay_out
 from gpucollect.exporters.terminal.schedule import time_text
 from gpucollect.replay.analysis.schedule.comparison import Comparison
@@ -64,7 +64,7 @@ def graph_figure(comparison: Comparison) -> "Figure":
 
 
 def _frame(layers: Layers, label_points: float, weighted: bool) -> tuple["Figure", "Axes"]:
-    node_inches = max(label_points / 72 / (2 * _HALF_NODE[0]) + 0.15, 1)
+    node_inches = max(label_points / POINTS_PER_INCH / (2 * _HALF_NODE[0]) + 0.15, 1)
     width = max(layers.width * node_inches + _LEGEND_INCHES, _MIN_WIDTH_INCHES)
     height = max(layers.depth * (0.95 if weighted else 0.42) + 0.6, 3)
     figure = new_figure(min(width, _MAX_INCHES[0]), min(height, _MAX_INCHES[1]))

@@ -9,9 +9,9 @@ from rich.text import Text
 from gpucollect.collector.text import printable
 from gpucollect.collector.units import counted, duration, share
 from gpucollect.exporters.matrix.traffic import SYNTHETIC
-from gpucollect.exporters.overview.model import FindingRow, Overview, Pace
+from gpucollect.exporters.overview.model import FindingRow, Overview, Pace, current_ranks
 from gpucollect.exporters.terminal.top_matrix import matrix_lines
-from gpucollect.exporters.terminal.top_ranks import legend, rank_lines, shown_ranks
+from gpucollect.exporters.terminal.top_ranks import legend, rank_lines
 from gpucollect.exporters.terminal.top_text import Room, fitted, heading, period, side_by_side
 
 PANELS = {"f": "findings", "r": "ranks", "m": "matrix", "k": "kernels"}
@@ -50,7 +50,7 @@ def frame(view: View, room: Room, panel: str | None = None, has_keys: bool = Tru
 
 
 def _title(overview: Overview) -> Text:
-    runs = dict.fromkeys(row.run for row in shown_ranks(overview)) or overview.runs
+    runs = dict.fromkeys(row.run for row in current_ranks(overview.ranks)) or overview.runs
     label = f"({SYNTHETIC}) " * overview.synthetic
     name = printable(", ".join(runs))
     return Text.assemble(("gpucollect ", "bold blue"), (label, "yellow"), (name, "bold"))
@@ -162,7 +162,7 @@ def _cut(lines: Sequence[Text], most: int) -> list[Text]:
 
 
 def _steps(overview: Overview, width: int) -> Iterator[Text]:
-    runs = {row.run for row in shown_ranks(overview)}
+    runs = {row.run for row in current_ranks(overview.ranks)}
     paces = [pace for pace in overview.paces if pace.run in runs][:_MAX_PACES]
     if not paces:
         yield heading("Step", "none found")

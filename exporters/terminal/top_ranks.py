@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gpucollect.collector.text import printable
-from gpucollect.exporters.overview.model import Overview, RankRow, Split
+from gpucollect.exporters.overview.model import Overview, Split, current_ranks
 from gpucollect.exporters.terminal.top_text import Room, fitted, heading, period, side_by_side
 
 # Each part has a character of its own too, so that bars can be read without colour.
@@ -30,14 +30,8 @@ def legend() -> Text:
     return Text(" ").join(Text.assemble((mark, style), f" {name}") for mark, style, name in _PARTS)
 
 
-def shown_ranks(overview: Overview) -> list[RankRow]:
-    """A standing daemon remembers ended runs, which must not crowd out those that go on."""
-    running = {row.run for row in overview.ranks if row.is_live}
-    return [row for row in overview.ranks if row.run in running or not running]
-
-
 def rank_lines(overview: Overview, room: Room) -> list[Text]:
-    rows = shown_ranks(overview)
+    rows = current_ranks(overview.ranks)
     names_runs = len({row.run for row in rows}) > 1
     bars = [
         (
