@@ -2,16 +2,10 @@
 
 from collections.abc import Iterator
 
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    SourceEvidence,
-)
+from gpucollect.collector.findings.evidence import Evidence, SourceEvidence
 from gpucollect.collector.findings.finding import Finding
 from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    listed,
-    subject,
-)
+from gpucollect.collector.findings.wording import listed, ranks_among, subject
 from gpucollect.collector.units import counted, share
 
 MIN_SHARE = 0.001
@@ -49,7 +43,7 @@ def _find(evidence: Evidence) -> Iterator[Finding]:
         None if others else worst.rank,
         None if others else worst.gpu,
         "" if others else worst.node,
-        tuple(sorted({each.rank for each in lossy if each.rank is not None})),
+        ranks_among(lossy),
     )
 
 

@@ -5,12 +5,8 @@ from collections.abc import Iterator
 from gpucollect.collector.findings.evidence import Evidence
 from gpucollect.collector.findings.finding import Finding
 from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    costs,
-    listed,
-    part_of_time,
-    subject,
-)
+from gpucollect.collector.findings.symptom import costs
+from gpucollect.collector.findings.wording import listed, part_of_time, ranks_among, subject
 
 MIN_SHARE = 0.15
 
@@ -51,7 +47,7 @@ def _find(evidence: Evidence) -> Iterator[Finding]:
         least.rank if is_alone else None,
         least.gpu if is_alone else None,
         least.node if is_alone else "",
-        tuple(sorted({each.rank for each in ranks if each.rank is not None})),
+        ranks_among(ranks),
     )
 
 

@@ -7,7 +7,7 @@ from gpucollect.collector.findings.evidence import Evidence
 from gpucollect.collector.findings.finding import Figures, Finding
 from gpucollect.collector.findings.kind import FindingKind
 from gpucollect.collector.findings.stall import Party, Stall, Waiter
-from gpucollect.collector.findings.wording import listed, subject
+from gpucollect.collector.findings.wording import listed, ranks_among, subject
 
 _MAX_PLACES = 3
 
@@ -76,7 +76,7 @@ def _finding(
         where.rank,
         where.gpu,
         where.node,
-        tuple(sorted({each.rank for each in blamed if each.rank is not None})),
+        ranks_among(blamed),
     )
 
 

@@ -1,19 +1,9 @@
 """A host that waits for the GPU, which then has nothing queued and waits for the host."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-)
-from gpucollect.collector.findings.finding import Figures, Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import RankEvidence
+from gpucollect.collector.findings.finding import Figures
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import counted
 
 MIN_SHARE = 0.05
@@ -26,10 +16,6 @@ _ADVICE = (
 _ADVICE_ON_FREEING = (
     "Freeing GPU memory waits for the GPU: reuse buffers, and avoid empty_cache() in the loop."
 )
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(HOST_SYNC.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -53,4 +39,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, idle_ns, statement, advice, figures)
 
 
-HOST_SYNC = FindingKind("host_sync", _find, causes=("pageable_copies",))
+HOST_SYNC = per_rank("host_sync", _symptom, causes=("pageable_copies",))

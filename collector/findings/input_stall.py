@@ -1,21 +1,8 @@
 """A GPU that waits, again and again, for the host to hand it the next batch."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Amount,
-    Evidence,
-    RankEvidence,
-    Wait,
-)
-from gpucollect.collector.findings.finding import Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import Amount, RankEvidence, Wait
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import duration
 
 MIN_SHARE = 0.10
@@ -26,10 +13,6 @@ _ADVICE = (
     "Load data faster or further ahead: more DataLoader workers, a larger prefetch_factor,"
     " persistent_workers, faster storage, or less work for each sample."
 )
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(INPUT_STALL.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -47,4 +30,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, idle_ns, statement, _ADVICE, figures)
 
 
-INPUT_STALL = FindingKind("input_stall", _find)
+INPUT_STALL = per_rank("input_stall", _symptom)

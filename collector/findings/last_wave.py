@@ -1,18 +1,12 @@
 """A kernel whose blocks spill into a last wave, in which most SMs have nothing to do."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import Evidence, RankEvidence
-from gpucollect.collector.findings.finding import Figures, Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import Symptom, as_finding, costs, part_of_time
+from gpucollect.collector.findings.evidence import RankEvidence
+from gpucollect.collector.findings.finding import Figures
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import counted
 
 MIN_SHARE = 0.05
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(LAST_WAVE.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -46,4 +40,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
 
 
 # Shorter kernels do not help a GPU that already waits for its launches.
-LAST_WAVE = FindingKind("last_wave", _find, causes=("launch_bound",))
+LAST_WAVE = per_rank("last_wave", _symptom, causes=("launch_bound",))

@@ -1,21 +1,8 @@
 """A GPU that finishes its work faster than the host launches more."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Amount,
-    Evidence,
-    RankEvidence,
-    Wait,
-)
-from gpucollect.collector.findings.finding import Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import Amount, RankEvidence, Wait
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import duration
 
 MIN_SHARE = 0.15
@@ -25,10 +12,6 @@ _ADVICE = (
     "Launch fewer, larger kernels: CUDA graphs, torch.compile, fused optimizers or a larger batch."
     " A profiler that records host operators widens these gaps."
 )
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(LAUNCH_BOUND.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -44,4 +27,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, idle_ns, statement, _ADVICE, figures)
 
 
-LAUNCH_BOUND = FindingKind("launch_bound", _find)
+LAUNCH_BOUND = per_rank("launch_bound", _symptom)

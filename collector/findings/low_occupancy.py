@@ -1,20 +1,9 @@
 """A kernel that takes much of the time while it leaves most of the GPU unused."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-    SparseKernel,
-)
-from gpucollect.collector.findings.finding import Figures, Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import RankEvidence, SparseKernel
+from gpucollect.collector.findings.finding import Figures
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import share
 
 MIN_SHARE = 0.10
@@ -31,10 +20,6 @@ _LIMITS = {
         "Give it more blocks: a larger batch, less work in each, or several streams at once.",
     ),
 }
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(LOW_OCCUPANCY.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -69,4 +54,4 @@ def _unused_ns(kernel: SparseKernel) -> float:
 
 
 # Shorter kernels do not help a GPU that already waits for its launches.
-LOW_OCCUPANCY = FindingKind("low_occupancy", _find, causes=("launch_bound",))
+LOW_OCCUPANCY = per_rank("low_occupancy", _symptom, causes=("launch_bound",))

@@ -1,19 +1,8 @@
 """Large copies through pageable host memory, which are slow and hold up the host."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-)
-from gpucollect.collector.findings.finding import Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import RankEvidence
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.report import Volume
 from gpucollect.collector.units import counted, size
 
@@ -26,10 +15,6 @@ _ADVICE = (
     "Pin the host memory (pin_memory=True, cudaHostAlloc) and copy with non_blocking=True,"
     " so that copies run faster and beside compute."
 )
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(PAGEABLE_COPIES.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -49,4 +34,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, exposed_ns, statement, _ADVICE, figures | {"copy_ns": copies.total_ns})
 
 
-PAGEABLE_COPIES = FindingKind("pageable_copies", _find)
+PAGEABLE_COPIES = per_rank("pageable_copies", _symptom)

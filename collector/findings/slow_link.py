@@ -6,18 +6,11 @@ from dataclasses import replace
 from statistics import median_low
 from typing import NamedTuple
 
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-)
+from gpucollect.collector.findings.evidence import Evidence, RankEvidence
 from gpucollect.collector.findings.finding import Finding
 from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.symptom import Symptom, as_finding, costs
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.report import Volume
 from gpucollect.collector.units import counted, size
 

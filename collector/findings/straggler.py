@@ -6,14 +6,9 @@ from statistics import median
 from gpucollect.collector.findings.evidence import Evidence, RankEvidence
 from gpucollect.collector.findings.finding import Figures, Finding
 from gpucollect.collector.findings.kind import FindingKind
+from gpucollect.collector.findings.symptom import STANDS_OUT, Symptom, as_finding, costs
 from gpucollect.collector.findings.throttling import throttled_as
-from gpucollect.collector.findings.wording import (
-    STANDS_OUT,
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import duration, share
 
 MIN_SHARE = 0.04

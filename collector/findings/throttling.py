@@ -1,19 +1,9 @@
 """A GPU whose clock is held down by heat or power."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-)
-from gpucollect.collector.findings.finding import Figures, Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import RankEvidence
+from gpucollect.collector.findings.finding import Figures
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.units import share
 
 MIN_SHARE = 0.05
@@ -35,10 +25,6 @@ _REASONS = {
         "Compare its power limit with the default (nvidia-smi -q -d POWER), and raise it.",
     ),
 }
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(THROTTLING.name, evidence, map(_symptom, evidence.ranks))
 
 
 def throttled_as(rank: RankEvidence) -> str | None:
@@ -82,4 +68,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, cost_ns, statement, advice, figures)
 
 
-THROTTLING = FindingKind("throttling", _find)
+THROTTLING = per_rank("throttling", _symptom)

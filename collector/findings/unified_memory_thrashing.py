@@ -1,19 +1,8 @@
 """Managed pages that keep moving back and forth."""
 
-from collections.abc import Iterator
-
-from gpucollect.collector.findings.evidence import (
-    Evidence,
-    RankEvidence,
-)
-from gpucollect.collector.findings.finding import Finding
-from gpucollect.collector.findings.kind import FindingKind
-from gpucollect.collector.findings.wording import (
-    Symptom,
-    as_finding,
-    costs,
-    part_of_time,
-)
+from gpucollect.collector.findings.evidence import RankEvidence
+from gpucollect.collector.findings.symptom import Symptom, costs, per_rank
+from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.report import Volume
 from gpucollect.collector.units import size
 
@@ -26,10 +15,6 @@ _ADVICE = (
     "Keep the working set within GPU memory, and other processors off it while kernels run;"
     " place it with cudaMemAdvise and cudaMemPrefetchAsync, or copy it explicitly."
 )
-
-
-def _find(evidence: Evidence) -> Iterator[Finding]:
-    return as_finding(UNIFIED_MEMORY_THRASHING.name, evidence, map(_symptom, evidence.ranks))
 
 
 def _symptom(rank: RankEvidence) -> Symptom | None:
@@ -53,4 +38,4 @@ def _symptom(rank: RankEvidence) -> Symptom | None:
     return Symptom(rank, both.total_ns, statement, _ADVICE, figures)
 
 
-UNIFIED_MEMORY_THRASHING = FindingKind("unified_memory_thrashing", _find)
+UNIFIED_MEMORY_THRASHING = per_rank("unified_memory_thrashing", _symptom)
