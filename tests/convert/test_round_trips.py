@@ -8,11 +8,12 @@ import pytest
 
 import gpucollect
 from gpucollect import GpucollectError
+from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.exporters.capture_file import write_capture
+from gpucollect.replay.aggregation import aggregated
 from gpucollect.replay.readers.formats import open_recordings
 from gpucollect.replay.recording import merged
 from tests.support.expected import check_report, expected_figures
-from tests.support.streams import aggregate
 from tests.support.traces import small_step, write_trace
 
 
@@ -40,7 +41,7 @@ def readable(corpus):
 def test_every_recording_of_the_corpus_comes_back_the_same(corpus, tmp_path):
     seen = 0
     for path, recordings in readable(corpus):
-        original = report_of(recordings)
+        original = aggregated(recordings, Aggregator()).report().to_dict()
         with (tmp_path / "c.gpucap").open("wb") as file:
             write_capture(partial(merged, recordings), file)
         trace = gpucollect.convert(tmp_path / "c.gpucap", tmp_path / "t.json", overwrite=True)
@@ -48,12 +49,6 @@ def test_every_recording_of_the_corpus_comes_back_the_same(corpus, tmp_path):
         assert gpucollect.load(trace).to_dict() == original, path
         seen += 1
     assert seen > len([*corpus.glob("kineto/*.gz")])
-
-
-def report_of(recordings):
-    aggregator = aggregate(merged(recordings))
-    aggregator.finish()
-    return aggregator.report().to_dict()
 
 
 @pytest.mark.parametrize("name", ["a100_alexnet_sync.json.gz", "amd_mi250_rocm62.json.gz"])
