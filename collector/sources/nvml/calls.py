@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pynvml
 
 from gpucollect.collector.limits import MAX_TIME_NS
 from gpucollect.collector.sources.nvml.watchdog import Watchdog
+
+T = TypeVar("T")
 
 _NEVER_AVAILABLE = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -44,6 +46,10 @@ class GpuCalls:
     def attempt(self, key: Hashable, function: Callable[[], Any]) -> Any:
         """The result of any other use of NVML, or None."""
         return self._guarded(key, key, function)
+
+    def together(self, calls: Callable[[], T]) -> T:
+        """Makes many calls at less cost. They are made again if one of them hangs."""
+        return self._watchdog.run(calls)
 
     def lacks_field(self, field_id: int) -> bool:
         return ("field", field_id) in self._unsupported

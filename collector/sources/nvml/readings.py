@@ -42,6 +42,17 @@ class GpuReader:
         self._gpm = GpmReader(gpu.calls)
 
     def device_sample(self) -> Figures:
+        return self._calls.together(self._read_device)
+
+    def link_samples(self) -> list[Figures]:
+        return self._calls.together(self._read_links) if self._links else []
+
+    def activity_samples(self) -> list[Figures]:
+        """One row, or none on a GPU without GPM."""
+        figures = self._gpm.read()
+        return [] if figures is None else [self._labelled(figures)]
+
+    def _read_device(self) -> Figures:
         get = self._calls.get
         utilization = get("UtilizationRates")
         # The first version counts the driver's reserve as used; nvidia-smi does not.
@@ -66,14 +77,7 @@ class GpuReader:
         }
         return self._labelled(figures)
 
-    def activity_samples(self) -> list[Figures]:
-        """One row, or none on a GPU without GPM."""
-        figures = self._gpm.read()
-        return [] if figures is None else [self._labelled(figures)]
-
-    def link_samples(self) -> list[Figures]:
-        if not self._links:
-            return []
+    def _read_links(self) -> list[Figures]:
         columns: dict[str, list[int | None]] = {
             "link": list(self._links),
             "up": [self._calls.get("NvLinkState", link) for link in self._links],
