@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.findings.finding import Finding
-from gpucollect.replay.recording import merged
+from gpucollect.replay.aggregation import aggregated
 from gpucollect.replay.synthetic.fault_kinds import OF_ONE_RANK, Fault
 from gpucollect.replay.synthetic.job import SyntheticJob
 from gpucollect.replay.synthetic.model import RANKS
@@ -16,11 +16,7 @@ GOAL = 0.95
 
 
 def findings_of(job: SyntheticJob) -> tuple[Finding, ...]:
-    aggregator = Aggregator()
-    for message in merged(job.recordings()):
-        aggregator.ingest(message)
-    aggregator.finish()
-    return aggregator.report(max_kernels=0).findings
+    return aggregated(job.recordings(), Aggregator()).report(max_kernels=0).findings
 
 
 def outcome(fault: Fault, seed: int) -> str:

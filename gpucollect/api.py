@@ -15,8 +15,8 @@ from gpucollect.collector.sources.cupti_python.block import Collected
 from gpucollect.exporters.conversion import convert_files
 from gpucollect.exporters.matrix_array import Matrix, matrix_of
 from gpucollect.outputs import HANG_AFTER_S
+from gpucollect.replay.aggregation import aggregated
 from gpucollect.replay.readers.formats import open_recordings
-from gpucollect.replay.recording import merged
 from gpucollect.replay.selection import Selection
 from gpucollect.replay.tables import ProcessTables, load_tables
 
@@ -65,12 +65,7 @@ def aggregate(
 ) -> Aggregator:
     """For commands that need more than the report."""
     aggregator = Aggregator(_patterns(comm_kernels), hang_after_ns=round(hang_after_s * 1e9))
-    try:
-        for message in merged(open_recordings(_paths(paths), notify)):
-            aggregator.ingest(message)
-    finally:
-        aggregator.finish()
-    return aggregator
+    return aggregated(open_recordings(_paths(paths), notify), aggregator)
 
 
 def matrix(report: Report, *, mechanism: str | None = None) -> Matrix:

@@ -50,9 +50,10 @@ class PackedRows:
 def _compressed(
     rows: Mapping[Kind, Rows], compressor: zstandard.ZstdCompressor
 ) -> dict[Kind, bytes]:
-    sections = to_columns(sections_of(rows))
+    sections = sections_of(rows)
+    packed = (compressor.compress(np.ascontiguousarray(each).data) for each in to_columns(sections))
     # The copy frees the room that the compressor set aside for the worst case.
-    return {Kind(each.kind): bytes(memoryview(compressor.compress(each.data))) for each in sections}
+    return {Kind(x.kind): bytes(memoryview(data)) for x, data in zip(sections, packed, strict=True)}
 
 
 def _restored(kind: Kind, data: bytes) -> Rows:

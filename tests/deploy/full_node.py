@@ -66,7 +66,7 @@ class FullNode:
     def step(self, number):
         """The messages of one step, which is ten seconds long."""
         began, ended = number * STEP_NS, (number + 1) * STEP_NS
-        yield self._sampler.batch(T0 + ended, _samples(number, T0 + ended), Heartbeat(ended))
+        yield self._sampler.batch(T0 + ended, nvml_samples(number, T0 + ended), Heartbeat(ended))
         for rank, writer in self._writers.items():
             work = together(
                 _kernels(rank, number, began),
@@ -153,7 +153,7 @@ def _collectives(number, began):
                 yield {Kind.COLLECTIVE: timing}
 
 
-def _samples(number, now_ns):
+def nvml_samples(number, now_ns):
     def readings(layout, count, **figures):
         samples = np.full(count, 50, layout)
         for name, values in {"time_ns": now_ns, "device": range(GPUS), **figures}.items():
