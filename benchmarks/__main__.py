@@ -1,11 +1,11 @@
-"""Runs the benchmarks of the live path, and prints each figure beside its goal.
+"""Runs the benchmarks and prints each figure beside its goal.
 
 Usage: python -m benchmarks [NAME...]
 """
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -17,9 +17,10 @@ from benchmarks import (
     daemon,
     probe,
     probe_memory,
+    report_speed,
     start_up,
 )
-from benchmarks.live_workload import at_rate
+from benchmarks.live_workload import at_rate, encode_rounds
 from benchmarks.workload import Workload, load_workload
 
 ROUNDS = 5
@@ -28,9 +29,11 @@ PROBE_RECORDS = 900_000
 FULL_RATE = 300_000
 USUAL_RATE = 10_000
 FULL_S = 10
-USUAL_S = 20
+USUAL_S = 32
+LATENCY_S = 20
 USUAL_SCRAPE_S = 15
 DAEMON_ROUNDS = 3
+AGGREGATOR_ROUNDS = 9
 LATENCY_TRIALS = 200
 
 
@@ -51,8 +54,23 @@ def show(
     print(f"{title:<44}{middle:>9,.2f} {unit:<14}{spread:<22}{verdict}".rstrip(), flush=True)
 
 
-def _busy(rate: int, seconds: int) -> Workload:
-    return at_rate(load_workload(rate * seconds), rate)
+def _workloads(rate: int, seconds: int) -> Iterator[Workload]:
+    """Without ranges, steps are inferred. With them, work is joined to them."""
+    source = load_workload(rate * seconds)
+    for has_ranges in (False, True):
+        print("a job with NVTX ranges" if has_ranges else "a job without NVTX ranges")
+        yield at_rate(source, rate, has_ranges)
+
+
+def _corpus() -> Path | None:
+    if "GPUCOLLECT_CORPUS" in os.environ:
+        return Path(os.environ["GPUCOLLECT_CORPUS"])
+    print("left out: it needs GPUCOLLECT_CORPUS")
+    return None
+
+
+def _percentile_99(values: Sequence[float]) -> list[float]:
+    return [quantiles(values, n=100, method="inclusive")[98]]
 
 
 def _probe() -> None:
@@ -72,58 +90,81 @@ def _probe() -> None:
 
 
 def _aggregator() -> None:
-    workload = _busy(FULL_RATE, FULL_S)
-    messages = aggregator.encode_messages(workload)
-    maps = baseline.encode_records(workload, BASELINE_RECORDS)
-    theirs, ours = [], []
-    for _ in range(ROUNDS):
-        theirs.append(baseline.records_per_cpu_second(maps))
-        ours.append(aggregator.records_per_cpu_second(messages, workload))
-    show("baseline, a map for each record", [each / 1e3 for each in theirs], "k records/s")
-    show("aggregator", [each / 1e6 for each in ours], "M records/s")
-    ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
-    show("  over the baseline", ratios, "x", at_least=80)
+    for workload in _workloads(FULL_RATE, FULL_S):
+        messages = aggregator.encode_messages(workload)
+        maps = baseline.encode_records(workload, BASELINE_RECORDS)
+        theirs, ours = [], []
+        for _ in range(AGGREGATOR_ROUNDS):
+            theirs.append(baseline.records_per_cpu_second(maps))
+            ours.append(aggregator.records_per_cpu_second(messages, workload))
+        show("  baseline, a map for each record", [each / 1e3 for each in theirs], "k records/s")
+        show("  aggregator", [each / 1e6 for each in ours], "M records/s")
+        ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
+        show("  over the baseline", ratios, "x", at_least=80)
 
 
 def _daemon() -> None:
-    workload = _busy(FULL_RATE, FULL_S)
-    rounds = daemon.encode_rounds(workload)
-    maps = baseline.encode_records(workload, BASELINE_RECORDS)
-    costs, ratios = [], []
-    for _ in range(DAEMON_ROUNDS):
-        costs.append(daemon.cost(rounds, workload))
-        ratios.append(
-            costs[-1].records_per_cpu_s / baseline.records_per_cpu_second_end_to_end(maps)
-        )
-    show("daemon, over the baseline end to end", ratios, "x", at_least=30)
-    show("  at 8 x 300,000 records/s", [100 * x.cores for x in costs], "% of a core", at_most=100)
-    show("  its peak memory", [each.peak_mb for each in costs], "MB", at_most=300)
-    show("  messages dropped", [sum(x.dropped_messages for x in costs)], "", at_most=0)
+    for workload in _workloads(FULL_RATE, FULL_S):
+        rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
+        maps = baseline.encode_records(workload, BASELINE_RECORDS)
+        costs, ratios = [], []
+        for _ in range(DAEMON_ROUNDS):
+            costs.append(daemon.cost(rounds))
+            theirs = baseline.records_per_cpu_second_end_to_end(maps)
+            ratios.append(costs[-1].records_per_cpu_s / theirs)
+        show("  over the baseline end to end", ratios, "x", at_least=30)
+        percents = [100 * each.cores for each in costs]
+        show("  at 8 x 300,000 records/s", percents, "% of a core", at_most=100)
+        show("  peak memory", [each.peak_mb for each in costs], "MB", at_most=300)
+        show("  messages dropped", [sum(x.dropped_messages for x in costs)], "", at_most=0)
 
 
 def _usual_load() -> None:
-    workload = _busy(USUAL_RATE, USUAL_S)
-    rounds = daemon.encode_rounds(workload)
-    costs = [daemon.cost(rounds, workload) for _ in range(DAEMON_ROUNDS)]
-    show("daemon at 8 x 10,000 records/s", [100 * x.cores for x in costs], "% of a core", at_most=5)
-    costs = [daemon.cost(rounds, workload, USUAL_SCRAPE_S, False) for _ in range(DAEMON_ROUNDS)]
-    title = "  with no capture, and a scrape in 15 s"
-    show(title, [100 * each.cores for each in costs], "% of a core", at_most=5)
+    for workload in _workloads(USUAL_RATE, USUAL_S):
+        rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
+        for scrape_s in (USUAL_SCRAPE_S, 1):
+            percents = [100 * daemon.cost(rounds, scrape_s).cores for _ in range(DAEMON_ROUNDS)]
+            title = f"  8 x 10,000 records/s, a scrape in {scrape_s} s"
+            show(title, percents, "% of a core", at_most=5)
+
+
+def _latency() -> None:
+    workload = at_rate(load_workload(USUAL_RATE * LATENCY_S), USUAL_RATE, has_ranges=True)
+    rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
     latencies_s = daemon.latencies_s(rounds, LATENCY_TRIALS)
     show("a record to /metrics", latencies_s, "s")
-    show(
-        "  99th percentile", [quantiles(latencies_s, n=100, method="inclusive")[98]], "s", at_most=1
-    )
+    show("  99th percentile", _percentile_99(latencies_s), "s", at_most=1)
+    waits_ms = [1e3 * each for each in daemon.intake_waits_s(rounds, LATENCY_TRIALS)]
+    show("a message's wait, under endless scrapes", waits_ms, "ms")
+    show("  99th percentile", _percentile_99(waits_ms), "ms")
 
 
 def _capture() -> None:
-    if "GPUCOLLECT_CORPUS" not in os.environ:
-        print("capture: needs GPUCOLLECT_CORPUS")
+    if corpus := _corpus():
+        sizes = capture.beside_gzipped_trace(corpus)
+        show("capture", [each.capture for each in sizes], "bytes/record", at_most=5)
+        ratios = [each.gzipped_trace / each.capture for each in sizes]
+        show("  smaller than the gzipped trace", ratios, "x", at_least=4)
+
+
+def _report() -> None:
+    if not (corpus := _corpus()):
         return
-    sizes = capture.beside_gzipped_trace(Path(os.environ["GPUCOLLECT_CORPUS"]))
-    show("capture", [each.capture for each in sizes], "bytes/record", at_most=5)
-    ratios = [each.gzipped_trace / each.capture for each in sizes]
-    show("  smaller than the gzipped trace", ratios, "x", at_least=4)
+    for is_gzipped, goal in ((False, 10), (True, 7)):
+        both = report_speed.beside_hta(corpus, gzipped=is_gzipped)
+        _show_reading("report, gzipped" if is_gzipped else "report", both.first)
+        _show_reading("  HolisticTraceAnalysis", both.second)
+        show("  its time over ours", both.time_ratios, "x", at_least=goal)
+        show("  its memory over ours", [both.memory_ratio], "x", at_least=10)
+    sizes = report_speed.beside_larger(corpus)
+    _show_reading("report", sizes.second)
+    growth = sizes.second.json_bytes / sizes.first.json_bytes
+    show("  its time over a tenth's", sizes.time_ratios, "x", at_most=round(growth, 1))
+
+
+def _show_reading(title: str, cost: report_speed.Cost) -> None:
+    show(f"{title}, of {cost.json_bytes / 1e6:,.0f} MB", cost.wall_s, "s")
+    show("    peak memory", [cost.peak_bytes / 1e6], "MB")
 
 
 def _start_up() -> None:
@@ -138,7 +179,9 @@ BENCHMARKS = {
     "aggregator": _aggregator,
     "daemon": _daemon,
     "usual-load": _usual_load,
+    "latency": _latency,
     "capture": _capture,
+    "report": _report,
     "start-up": _start_up,
 }
 
@@ -147,8 +190,9 @@ def main(names: Sequence[str]) -> None:
     if not set(names) <= BENCHMARKS.keys():
         sys.exit(f"{__doc__}The names are {', '.join(BENCHMARKS)}.")
     print(f"records shaped like {load_workload(1).origin}; not run on a GPU")
-    print("medians, with their range\n")
+    print("medians, with their range")
     for name in names or BENCHMARKS:
+        print(f"\n[{name}]")
         BENCHMARKS[name]()
 
 

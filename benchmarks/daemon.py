@@ -1,20 +1,24 @@
-"""A real `serve` under eight streams, with a capture and a scrape a second."""
+"""A real `serve` under eight ranks and their sampler, with a capture and scrapes."""
 
-import os
 import re
 import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import zmq
 
-from benchmarks.live_workload import HEARTBEAT_NS, count_records
+from benchmarks.live_workload import HEARTBEAT_NS, Rounds, count_records
+from benchmarks.process_cost import cpu_s_of, peak_bytes_of
 from benchmarks.workload import ROWS_PER_MESSAGE
+from gpucollect.collector.endpoint import Endpoint
+from gpucollect.collector.messages import Heartbeat, Process, Source
 from gpucollect.collector.records import KERNEL
+from gpucollect.collector.sender import Sender
+from gpucollect.collector.stream_writer import StreamWriter
 from tests.support.commands import Background, http_get, wait_until
 from tests.support.node import Node
 
@@ -24,6 +28,8 @@ _RECORDS = re.compile(r"^gpucollect_records_total\{.*\} (\S+)$", re.MULTILINE)
 _MARKERS = re.compile(r'^gpucollect_memsets_total\{.*run="latency".*\} (\S+)$', re.MULTILINE)
 _POLL_S = 0.02
 _IDLE_S = 0.2
+_BETWEEN_TRIALS_S = 0.07
+_MAX_WAIT_S = 10
 _QUEUED_MESSAGES = (16 << 20) // (ROWS_PER_MESSAGE * KERNEL.itemsize)
 """As many as the probe's queue holds. A paced stream that finds it full has lost records."""
 
@@ -39,9 +45,6 @@ for line in sys.stdin:
     gpu.memset(1, 0, 1000)
 """
 
-Rounds = Sequence[Sequence[Sequence[bytes]]]
-"""By heartbeat, then by rank."""
-
 
 @dataclass(frozen=True)
 class Cost:
@@ -51,14 +54,14 @@ class Cost:
     dropped_messages: int
 
 
-def cost(rounds: Rounds, scrape_s: float = 1, captures: bool = True) -> Cost:
+def cost(rounds: Rounds, scrape_s: float = 1) -> Cost:
     """Sends in real time. The daemon's CPU time counts from after the streams' descriptions."""
-    records = count_records(data for ranks in rounds for own in ranks for data in own)
-    with _daemon(captures) as (daemon, endpoint), _sockets(endpoint) as sockets:
+    records = count_records(rounds)
+    with _daemon() as (daemon, endpoint), _sockets(endpoint, rounds) as sockets:
         _send(sockets, rounds[:1])
         wait_until(lambda: daemon.scrape().total("daemon_streams") >= RANKS)
         with _scraping(daemon.url, scrape_s):
-            began_s, cpu_before_s = time.monotonic(), _cpu_s(daemon.process.pid)
+            began_s, cpu_before_s = time.monotonic(), cpu_s_of(daemon.process.pid)
             dropped = _send(sockets, rounds[1:])
             cpu_s = _idle_cpu_s(daemon.process.pid) - cpu_before_s
         if not dropped and _total(_RECORDS, daemon.url) != records:
@@ -67,17 +70,14 @@ def cost(rounds: Rounds, scrape_s: float = 1, captures: bool = True) -> Cost:
         return Cost(
             _total(_RECORDS, daemon.url) / cpu_s,
             cpu_s / sent_s,
-            _peak_mb(daemon.process.pid),
+            peak_bytes_of(daemon.process.pid) / 1e6,
             dropped,
         )
 
 
 def latencies_s(rounds: Rounds, trials: int) -> list[float]:
     """From a record entering the stand-in's buffer in a busy job, to a scrape that shows it."""
-    with _daemon() as (daemon, endpoint), _sockets(endpoint) as sockets, ExitStack() as undo:
-        load = threading.Thread(target=_send, args=(sockets, rounds))
-        load.start()
-        undo.callback(load.join)
+    with _loaded_daemon(rounds) as (daemon, endpoint), ExitStack() as undo:
         node = Node(Path(undo.enter_context(tempfile.TemporaryDirectory())), Background)
         job = node.start(_LATENCY_JOB, "--connect", endpoint, "--name", "latency")
         undo.callback(job.kill)
@@ -94,10 +94,43 @@ def latencies_s(rounds: Rounds, trials: int) -> list[float]:
         return [after - before for before, after in zip(asked, seen, strict=True)]
 
 
+def intake_waits_s(rounds: Rounds, trials: int) -> list[float]:
+    """How long a heartbeat waits to be booked, while scrapes follow each other without a pause."""
+    writer = StreamWriter(Process(Source.CUPTI, "waiting"))
+    waits_s = []
+    with (
+        _loaded_daemon(rounds) as (daemon, endpoint),
+        closing(Sender(Endpoint(Path(endpoint.removeprefix("ipc://"))), print)) as sender,
+        _scraping(daemon.url, 0),
+    ):
+        for message in [
+            *writer.describe(),
+            *(writer.batch(n, {}, Heartbeat()) for n in range(trials)),
+        ]:
+            time.sleep(_BETWEEN_TRIALS_S)
+            began_s = time.monotonic()
+            sender.offer(message)
+            if not sender.wait_until_booked(_MAX_WAIT_S):
+                raise SystemExit("the daemon did not answer")
+            waits_s.append(time.monotonic() - began_s)
+    return waits_s[1:]
+
+
 @contextmanager
-def _daemon(captures: bool = True) -> Iterator[tuple[Background, str]]:
+def _loaded_daemon(rounds: Rounds) -> Iterator[tuple[Background, str]]:
+    with _daemon() as (daemon, endpoint), _sockets(endpoint, rounds) as sockets:
+        load = threading.Thread(target=_send, args=(sockets, rounds))
+        load.start()
+        try:
+            yield daemon, endpoint
+        finally:
+            load.join()
+
+
+@contextmanager
+def _daemon() -> Iterator[tuple[Background, str]]:
     with tempfile.TemporaryDirectory() as folder:
-        options = ("--listen", f"{folder}/s", *("--capture", f"{folder}/c.gpucap") * captures)
+        options = ("--listen", f"{folder}/s", "--capture", f"{folder}/c.gpucap")
         daemon = Background("serve", "--http", ":0", *options)
         try:
             yield daemon, daemon.wait_for(r"ready for --connect (\S+)")[1]
@@ -106,9 +139,9 @@ def _daemon(captures: bool = True) -> Iterator[tuple[Background, str]]:
 
 
 @contextmanager
-def _sockets(endpoint: str) -> Iterator[list["zmq.Socket[bytes]"]]:
+def _sockets(endpoint: str, rounds: Rounds) -> Iterator[list["zmq.Socket[bytes]"]]:
     context = zmq.Context()
-    sockets = [context.socket(zmq.DEALER) for _ in range(RANKS)]
+    sockets = [context.socket(zmq.DEALER) for _ in rounds[0]]
     for socket in sockets:
         socket.sndhwm = _QUEUED_MESSAGES
         socket.connect(endpoint)
@@ -153,20 +186,10 @@ def _total(series: re.Pattern[str], url: str) -> int:
     return round(sum(map(float, series.findall(http_get(f"{url}/metrics")))))
 
 
-def _cpu_s(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def _idle_cpu_s(pid: int) -> float:
     """Once it has worked off its backlog. Asking it would cost it a scrape."""
-    before_s, now_s = -1.0, _cpu_s(pid)
+    before_s, now_s = -1.0, cpu_s_of(pid)
     while now_s > before_s:
         time.sleep(_IDLE_S)
-        before_s, now_s = now_s, _cpu_s(pid)
+        before_s, now_s = now_s, cpu_s_of(pid)
     return now_s
-
-
-def _peak_mb(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6

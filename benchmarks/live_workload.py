@@ -1,6 +1,6 @@
 """The workload as the probe of a running job sends it: at a given rate, with NCCL's calls."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -8,22 +8,36 @@ import numpy as np
 
 from benchmarks.workload import ROWS_PER_MESSAGE, Workload
 from gpucollect.collector import wire
-from gpucollect.collector.messages import Communicator, Device, End, Heartbeat, Message, Process
+from gpucollect.collector.messages import (
+    Communicator,
+    Device,
+    End,
+    Heartbeat,
+    Message,
+    Process,
+    Source,
+)
 from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol
 from gpucollect.collector.records import COLLECTIVE, Kind, Rows
 from gpucollect.collector.stream_writer import StreamWriter
+from tests.deploy.full_node import GPUS, LINKS, nvml_samples
 
 HEARTBEAT_NS = 200_000_000
 BUCKET_BYTES = 25 << 20
 
+Rounds = Sequence[Sequence[Sequence[bytes]]]
+"""A job's messages, by heartbeat and then by stream."""
+
+_RUN = "bench"
 _RANK_JITTER_NS = 64
+_BEATS_PER_SAMPLE = 5
 
 
-def at_rate(workload: Workload, records_per_s: int, with_ranges: bool) -> Workload:
+def at_rate(workload: Workload, records_per_s: int, has_ranges: bool) -> Workload:
     """The same records and a collective for each NCCL kernel, with time scaled to the rate."""
     rows = {kind: each.copy() for kind, each in workload.rows.items()}
     rows[Kind.COLLECTIVE] = _collectives(workload)
-    ranges = workload.ranges[: None if with_ranges else 0].copy()
+    ranges = workload.ranges[: None if has_ranges else 0].copy()
     first_ns = min(int(each["start_ns"][0]) for each in workload.rows.values())
     span_ns = max(int(each["end_ns"].max()) for each in workload.rows.values()) - first_ns
     scale = sum(map(len, rows.values())) / records_per_s * 1e9 / span_ns
@@ -33,25 +47,22 @@ def at_rate(workload: Workload, records_per_s: int, with_ranges: bool) -> Worklo
     return replace(workload, rows=rows, ranges=ranges)
 
 
-def encode_rounds(workload: Workload, ranks: int) -> list[list[list[bytes]]]:
-    """A job's messages, by heartbeat and then by rank."""
-    streams = [
-        [
-            [wire.encode(each) for each in messages]
-            for messages in beats(_jittered(workload, rank), rank, ranks)
-        ]
-        for rank in range(ranks)
-    ]
-    return [list(each) for each in zip_longest(*streams, fillvalue=[])]
+def encode_rounds(workload: Workload, ranks: int, has_sampler: bool = False) -> Rounds:
+    """The sampler of a node of eight GPUs comes after the ranks."""
+    streams = [_encoded(beats(_jittered(workload, rank), rank, ranks)) for rank in range(ranks)]
+    if has_sampler:
+        first_ns = int(workload.rows[Kind.API_CALL]["start_ns"][0])
+        streams.append(_encoded(_sampler_beats(first_ns, len(streams[0]))))
+    return list(zip_longest(*streams, fillvalue=()))
 
 
-def count_records(messages: Iterable[bytes]) -> int:
-    return sum(wire.decode(data).records for data in messages)
+def count_records(rounds: Rounds) -> int:
+    return sum(wire.decode(data).records for streams in rounds for own in streams for data in own)
 
 
-def beats(workload: Workload, rank: int, ranks: int, run: str = "bench") -> Iterator[list[Message]]:
+def beats(workload: Workload, rank: int, ranks: int) -> Iterator[list[Message]]:
     """One rank's description, and then its messages up to each heartbeat."""
-    writer = StreamWriter(Process("cupti", run, rank, world_size=ranks))
+    writer = StreamWriter(Process(Source.CUPTI, _RUN, rank, world_size=ranks))
     ordinal = int(workload.rows[Kind.KERNEL]["device"][0])
     limits = next(each.limits for each in workload.devices if each.ordinal == ordinal)
     device = Device(ordinal, f"GPU-{rank}", number=rank, limits=limits)
@@ -73,6 +84,25 @@ def beats(workload: Workload, rank: int, ranks: int, run: str = "bench") -> Iter
         last[Kind.RANGE] = _ranges_at_heartbeat(workload.ranges, from_ns, to_ns)
         yield [*(writer.batch(to_ns, x) for x in earlier), writer.batch(to_ns, last, heartbeat)]
     yield [writer.batch(to_ns, {}, Heartbeat(to_ns - first_ns), End.FINISHED)]
+
+
+def _encoded(stream: Iterable[list[Message]]) -> list[Sequence[bytes]]:
+    return [[wire.encode(each) for each in messages] for messages in stream]
+
+
+def _sampler_beats(first_ns: int, count: int) -> Iterator[list[Message]]:
+    writer = StreamWriter(Process(Source.NVML, _RUN))
+    peers = ("switch",) * LINKS
+    yield list(
+        writer.describe([Device(n, f"GPU-{n}", number=n, link_peers=peers) for n in range(GPUS)])
+    )
+    for number in range(1, count):
+        elapsed_ns = number * HEARTBEAT_NS
+        now_ns = first_ns + elapsed_ns
+        if number % _BEATS_PER_SAMPLE == 1:
+            yield [writer.batch(now_ns, nvml_samples(number, now_ns), Heartbeat(elapsed_ns))]
+        else:
+            yield []
 
 
 def _jittered(workload: Workload, rank: int) -> Workload:

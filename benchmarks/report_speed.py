@@ -1,6 +1,5 @@
 """`gpucollect report` on a large folder of traces, beside HolisticTraceAnalysis on the same cores.
 
-Usage: python -m benchmarks.report_speed [MEGABYTES [ROUNDS]]
 The traces come from the corpus that GPUCOLLECT_CORPUS names. HTA is installed under build/.
 """
 
@@ -11,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 from benchmarks.hta import hta_command
 from benchmarks.process_cost import Timing, peak_bytes, timed
@@ -89,34 +87,3 @@ def _folder(corpus: Path, size: int, gzipped: bool) -> Iterator[tuple[Path, int]
 
 def _report_command(folder: Path) -> list[str]:
     return [sys.executable, "-m", "gpucollect", "report", str(folder)]
-
-
-def _show(title: str, cost: Cost) -> None:
-    wall = f"{median(cost.wall_s):.2f} s ({min(cost.wall_s):.2f} to {max(cost.wall_s):.2f})"
-    cpu = f"{median(each.cpu_s for each in cost.rounds):.2f} s of CPU"
-    size, peak = f"{cost.json_bytes / 1e6:,.0f} MB", f"{cost.peak_bytes / 1e6:,.0f} MB at the peak"
-    print(f"{title}, {size}: {wall}, {cpu}, {peak}", flush=True)
-
-
-def _show_both(titles: tuple[str, str], comparison: Comparison) -> None:
-    _show(titles[0], comparison.first)
-    _show(titles[1], comparison.second)
-    time_ratio = median(comparison.time_ratios)
-    print(f"  {time_ratio:.1f} times as long, in {comparison.memory_ratio:.1f} times the memory")
-
-
-def main() -> None:
-    numbers = sys.argv[1:]
-    is_usable = len(numbers) <= 2 and all(each.isdecimal() and int(each) for each in numbers)
-    if not is_usable or "GPUCOLLECT_CORPUS" not in os.environ:
-        sys.exit(__doc__)
-    corpus = Path(os.environ["GPUCOLLECT_CORPUS"])
-    size = int(numbers[0]) * 10**6 if numbers else FOLDER_BYTES
-    rounds = int(numbers[1]) if numbers[1:] else ROUNDS
-    _show_both(("report", "HTA"), beside_hta(corpus, size, rounds))
-    _show_both(("report, gzipped", "HTA, gzipped"), beside_hta(corpus, size, rounds, gzipped=True))
-    _show_both(("report", "report"), beside_larger(corpus, size, rounds))
-
-
-if __name__ == "__main__":
-    main()
