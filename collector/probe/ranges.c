@@ -3,15 +3,14 @@
 #include <pthread.h>
 
 #include "batch.h"
-#include "buffers.h"
 #include "labels.h"
+#include "range_ring.h"
 #include "tables.h"
 #include "timing.h"
 
 #define MAX_THREADS 256
 #define SLOTS 32
 #define MAX_DEPTH 128
-#define RING_ROWS 8192
 #define NO_RANGE 0
 
 /* `id` is written last and read on both sides of the rest, which are whole if it held. */
@@ -36,8 +35,7 @@ struct track {
     struct pushed stack[MAX_DEPTH];
     /* Shared. In the ring, a row's name is still a label. */
     struct slot slots[SLOTS];
-    _Atomic uint64_t written, read;
-    struct range_row ring[RING_ROWS];
+    struct range_ring ring;
 };
 
 /* Static, so that only the pages in use take memory. */
@@ -111,26 +109,12 @@ static bool read_range(uint64_t id, struct range_row *row)
     return slot->id == id;
 }
 
-static void hand_over(struct track *track, const struct range_row *row)
-{
-    uint64_t waiting = track ? track->written - track->read : RING_ROWS;
-    if (waiting >= RING_ROWS) {
-        note_drop();
-        return;
-    }
-    uint64_t written = track->written;
-    track->ring[written % RING_ROWS] = *row;
-    atomic_store_explicit(&track->written, written + 1, memory_order_release);
-    if (waiting >= RING_ROWS / 4 && !buffers_ready)
-        flag_raise(&buffers_ready);
-}
-
 /* Into the ring before out of the slot, so that the collector finds it in one or the other. */
 static void finish_range(struct track *closer, uint64_t id)
 {
     struct range_row row;
-    if (recording && read_range(id, &row))
-        hand_over(closer, &row);
+    if (recording && read_range(id, &row) && !(closer && range_ring_push(&closer->ring, &row)))
+        note_drop();
     atomic_compare_exchange_strong(&slot_of(id)->id, &id, NO_RANGE);
 }
 
@@ -248,16 +232,9 @@ static void pack_range(struct range_row row)
 
 void ranges_pack_closed(void)
 {
-    for (int index = 0; index < MAX_THREADS; index++) {
-        struct track *track = &tracks[index];
-        if (!ever_taken[index])
-            continue;
-        for (uint64_t next = track->read, end = track->written; next < end; next++) {
-            struct range_row row = track->ring[next % RING_ROWS];
-            atomic_store_explicit(&track->read, next + 1, memory_order_release);
-            pack_range(row);
-        }
-    }
+    for (int index = 0; index < MAX_THREADS; index++)
+        if (ever_taken[index])
+            range_ring_drain(&tracks[index].ring, pack_range);
     batch_note_side_drops(atomic_exchange(&dropped, 0));
 }
 

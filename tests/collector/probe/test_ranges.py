@@ -68,6 +68,18 @@ def test_endless_names_and_depth_are_capped_and_the_loss_counted(node, job):
     assert outcome.scrape.total("observed_seconds_total") > 0
 
 
+def test_threads_that_share_the_pool_lose_no_range_uncounted(node, job, tmp_path):
+    run = node.start([job, "crowd"], "--capture", tmp_path / "c.gpucap")
+    run.wait_for("dispersed")
+    counted = ("range_closed_total", "records_lost_total")
+    scrape = run.scrape_when(lambda scrape: sum(map(scrape.total, counted)) >= 200 * 1000)
+    assert sum(map(scrape.total, counted)) == 200 * 1000
+    assert scrape.total("range_closed_total") >= 16_384
+    run.proceed()
+    run.finish()
+    assert figures(tmp_path / "c.gpucap")["afterwards"] == (1, 1, 9)
+
+
 def test_without_cuda_the_job_sees_no_difference(node, job):
     outcome = node.run([job])
     assert outcome.stdout == subprocess.check_output([job], text=True)

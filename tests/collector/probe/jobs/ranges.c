@@ -106,6 +106,37 @@ static void endless_names(void)
     launch(1);
 }
 
+#define CROWD 200
+#define RANGES_EACH 1000
+
+static pthread_barrier_t all_here;
+
+static void *mark_in_crowd(void *unused)
+{
+    pthread_barrier_wait(&all_here);
+    for (int count = 0; count < RANGES_EACH; count++) {
+        nvtxRangePushA("crowd");
+        nvtxRangePop();
+    }
+    pthread_barrier_wait(&all_here);
+    return unused;
+}
+
+static void crowd(void)
+{
+    pthread_t threads[CROWD];
+    cuInit(0);
+    pthread_barrier_init(&all_here, NULL, CROWD);
+    for (int index = 0; index < CROWD; index++)
+        pthread_create(&threads[index], NULL, mark_in_crowd, NULL);
+    for (int index = 0; index < CROWD; index++)
+        pthread_join(threads[index], NULL);
+    pause_at("dispersed");
+    nvtxRangePushA("afterwards");
+    launch(9);
+    nvtxRangePop();
+}
+
 int main(int count, char **arguments)
 {
     const char *script = count > 1 ? arguments[1] : "";
@@ -115,6 +146,8 @@ int main(int count, char **arguments)
         fork_before_cuda();
     else if (strcmp(script, "names") == 0)
         endless_names();
+    else if (strcmp(script, "crowd") == 0)
+        crowd();
     else
         printf("%d\n", nvtxRangePushA("without CUDA"));
     return 0;
