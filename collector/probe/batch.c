@@ -1,5 +1,6 @@
 #include "batch.h"
 
+#include "buffers.h"
 #include "encode.h"
 #include "link.h"
 #include "queue.h"
@@ -112,7 +113,9 @@ static void enqueue(const struct heartbeat *heartbeat)
     size_t bytes = MAX_HEADER_BYTES;
     for (int index = 0; index < KINDS; index++)
         bytes += filled[index];
-    uint8_t *room = queue_reserve(bytes, heartbeat != NULL && heartbeat->is_last);
+    bool is_goodbye = heartbeat != NULL && heartbeat->is_last;
+    uint8_t *room =
+        is_goodbye ? queue_reserve_goodbye() : queue_reserve(bytes, buffers_borrowed_bytes());
     if (room != NULL) {
         produced += row_count;
         queue_commit(encode_message(room, heartbeat));

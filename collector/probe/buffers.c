@@ -1,13 +1,14 @@
 #include "buffers.h"
 
 #include <errno.h>
-#include <stdlib.h>
+#include <sys/mman.h>
 
 #include "pack.h"
+#include "queue.h"
 #include "timing.h"
 
-/* Room for the burst of buffers that a long kernel had been holding back. */
-#define MAX_WAITING 128
+/* Even a full queue leaves room for these. Any more are borrowed from the queue's bytes. */
+#define OWN_BUFFERS 2
 /* Fewer wait for the next flush: a wake-up costs the job a system call, and us a cold cache. */
 #define WAKE_AT 6
 #define POOL_SLOTS 12
@@ -16,10 +17,89 @@ atomic_int buffers_ready;
 
 static _Atomic(struct buffer *) pool[POOL_SLOTS];
 static _Atomic(struct buffer *) completed;
-static atomic_int waiting;
+static atomic_int mapped;
 static atomic_int lent;
+static atomic_int waiting;
+/* Those that wait, and for which CUPTI has not asked another. They took their memory while CUPTI
+ * held them, so the burst that follows a long kernel is kept whatever its size. */
+static atomic_int unreplaced;
 static atomic_uint requested;
 static _Atomic uint64_t overflow;
+
+static size_t mapped_bytes_each(void)
+{
+    return BUFFER_BYTES + getpagesize();
+}
+
+static int allowance(void)
+{
+    return OWN_BUFFERS + queue_unused_bytes() / mapped_bytes_each();
+}
+
+static int charged(void)
+{
+    return mapped - lent - unreplaced;
+}
+
+size_t buffers_borrowed_bytes(void)
+{
+    int borrowed = charged() - OWN_BUFFERS;
+    return borrowed > 0 ? borrowed * mapped_bytes_each() : 0;
+}
+
+/* Not malloc, which would keep a flood's memory, and move the job's threshold for mmap. */
+static struct buffer *map_buffer(void)
+{
+    struct buffer *buffer =
+        mmap(NULL, sizeof *buffer, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mapped += buffer != MAP_FAILED;
+    return buffer != MAP_FAILED ? buffer : NULL;
+}
+
+static void unmap_buffer(struct buffer *buffer)
+{
+    munmap(buffer, sizeof *buffer);
+    mapped--;
+}
+
+static struct buffer *take_spare(void)
+{
+    struct buffer *buffer = NULL;
+    for (int slot = 0; slot < POOL_SLOTS && buffer == NULL; slot++)
+        buffer = atomic_exchange(&pool[slot], NULL);
+    return buffer;
+}
+
+static void give_back(struct buffer *buffer)
+{
+    for (int slot = 0; slot < POOL_SLOTS && buffer != NULL; slot++)
+        buffer = atomic_exchange(&pool[slot], buffer);
+    if (buffer != NULL)
+        unmap_buffer(buffer);
+}
+
+static void forget_one_unreplaced(void)
+{
+    int count = unreplaced;
+    while (count > 0 && !atomic_compare_exchange_weak(&unreplaced, &count, count - 1))
+        continue;
+}
+
+/* Declining can crash CUPTI before 12.9, so there is always a buffer; dropping comes later. */
+void buffers_request(uint8_t **data, size_t *size, size_t *max_records)
+{
+    int job_errno = errno;
+    struct buffer *buffer = take_spare();
+    if (buffer == NULL)
+        buffer = map_buffer();
+    lent += buffer != NULL;
+    forget_one_unreplaced();
+    requested++;
+    *data = buffer ? buffer->data : NULL;
+    *size = buffer ? BUFFER_BYTES : 0;
+    *max_records = 0;
+    errno = job_errno;
+}
 
 /* A profiler that held CUPTI before us may still have buffers in it, which then come to our
  * callback. They are known by their size, and left alone. */
@@ -28,28 +108,15 @@ static bool is_ours(const uint8_t *data, size_t size)
     return data != NULL && size == BUFFER_BYTES;
 }
 
-static void give_back(struct buffer *buffer)
+static void hand_over(struct buffer *buffer)
 {
-    for (int slot = 0; slot < POOL_SLOTS && buffer != NULL; slot++)
-        buffer = atomic_exchange(&pool[slot], buffer);
-    free(buffer);
-}
-
-/* Declining can crash CUPTI before 12.9, so there is always a buffer; dropping comes later. */
-void buffers_request(uint8_t **data, size_t *size, size_t *max_records)
-{
-    int job_errno = errno;
-    struct buffer *buffer = NULL;
-    for (int slot = 0; slot < POOL_SLOTS && buffer == NULL; slot++)
-        buffer = atomic_exchange(&pool[slot], NULL);
-    if (buffer == NULL)
-        buffer = malloc(sizeof *buffer);
-    lent += buffer != NULL;
-    requested++;
-    *data = buffer ? buffer->data : NULL;
-    *size = buffer ? BUFFER_BYTES : 0;
-    *max_records = 0;
-    errno = job_errno;
+    unreplaced++;
+    waiting++;
+    buffer->next = completed;
+    while (!atomic_compare_exchange_weak(&completed, &buffer->next, buffer))
+        continue;
+    if (waiting >= WAKE_AT || waiting >= allowance() / 2)
+        flag_raise(&buffers_ready);
 }
 
 void buffers_complete(void *context, uint32_t stream, uint8_t *data, size_t size, size_t valid)
@@ -61,18 +128,13 @@ void buffers_complete(void *context, uint32_t stream, uint8_t *data, size_t size
     int job_errno = errno;
     struct buffer *buffer = (struct buffer *)(data - offsetof(struct buffer, data));
     buffer->valid_bytes = valid;
-    lent--;
-    if (waiting >= MAX_WAITING) {
+    if (waiting - unreplaced < allowance()) {
+        hand_over(buffer);
+    } else {
         overflow += pack_count(buffer);
         give_back(buffer);
-    } else {
-        waiting++;
-        buffer->next = completed;
-        while (!atomic_compare_exchange_weak(&completed, &buffer->next, buffer))
-            continue;
-        if (waiting >= WAKE_AT)
-            flag_raise(&buffers_ready);
     }
+    lent--;
     errno = job_errno;
 }
 
@@ -89,10 +151,14 @@ struct buffer *buffers_take(void)
     return oldest;
 }
 
+/* Rows are denser than records, so a queue that grows takes its room back from the spares. */
 void buffers_recycle(struct buffer *buffer)
 {
-    waiting--;
     give_back(buffer);
+    forget_one_unreplaced();
+    waiting--;
+    while (charged() > allowance() && (buffer = take_spare()) != NULL)
+        unmap_buffer(buffer);
 }
 
 int buffers_lent(void)

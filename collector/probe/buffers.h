@@ -29,6 +29,9 @@ void buffers_complete(void *context, uint32_t stream, uint8_t *data, size_t size
 struct buffer *buffers_take(void);
 void buffers_recycle(struct buffer *buffer);
 
+/* What waiting and spare buffers have taken of the queue's bytes. */
+size_t buffers_borrowed_bytes(void);
+
 /* How many buffers CUPTI holds. */
 int buffers_lent(void);
 

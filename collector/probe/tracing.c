@@ -194,7 +194,10 @@ void tracing_collect(void)
         buffers_recycle(buffer);
         buffer = next;
     }
-    batch_note_own_drops(buffers_take_overflow());
+    uint64_t overflow = buffers_take_overflow();
+    batch_note_own_drops(overflow);
+    if (overflow > 0)
+        canary_revive(); /* It may have been among them. */
     ranges_pack_closed();
 }
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.standin.releases import DEFAULT, TORCH_CU12
 
-# The queue, the buffers that wait to be packed, and the tables. The flood's rows are twice that.
-MEMORY_CAP_MIB = 16 + 32 + 8
+# What the queue and the waiting buffers share, and the rest. The flood's rows are six times that.
+MEMORY_CAP_MIB = 16 + 3
 
 # One thread has CUPTI call both callbacks under its lock, while another enters it with the GIL.
 CALLBACKS_UNDER_LOCK = """
@@ -47,15 +47,17 @@ def test_callbacks_never_block(node, serve, stop_daemon):
 
 
 FLOOD = """
-def resident_mib():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
-before = resident_mib()
+def status_mib(field):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if field in line) >> 10
+before = status_mib("VmRSS")
 gpu = Gpu()
 print("attached")
 input()
 gpu.play([gpu.work(KERNEL, 0, 10, name="k")], 3_000_000, 20)
-print("grew by", resident_mib() - before)
-input()
+print("grew by", status_mib("VmHWM") - before)
+while status_mib("VmRSS") - before > 8:
+    time.sleep(0.01)
+input("shrank\\n")
 sys.exit(7)
 """
 
@@ -71,8 +73,23 @@ def test_a_stopped_daemon_costs_records_and_bounded_memory(node, serve):
     scrape = daemon.scrape_when(lambda scrape: accounted_for(scrape) >= 3_000_000)
     assert accounted_for(scrape) == 3_000_000
     assert scrape.total("records_lost_total", reason="queue") > 0
+    assert scrape.total("unknown_losses") == 0
+    run.wait_for("shrank")
     run.proceed()
     run.finish(status=7)
+
+
+def test_the_burst_after_a_long_kernel_is_kept_though_it_exceeds_the_cap(node):
+    """CUPTI holds some 60 MiB of records back, and then hands them all over at once."""
+    scrape = node.run("""
+        gpu = Gpu()
+        gpu.play([gpu.work(KERNEL, 0, 10, name="k", unfinished=1)], 300_000, 20)
+        gpu.cupti.standin_synchronize()
+        gpu.kernel("k", 0, 10)
+        gpu.cupti.cuptiActivityFlushAll(0)
+    """).scrape
+    assert scrape.total("kernel_launches_total") == 300_001
+    assert scrape.total("records_lost_total") == 0
 
 
 def test_a_daemon_that_starts_late_or_again_is_told_the_names(node, serve):
