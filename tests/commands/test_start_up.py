@@ -22,10 +22,11 @@ sys.meta_path.insert(0, Gate)
 """
 # In more messages than the daemon queues for a peer once it reads.
 KERNELS = 250_000
+# CUPTI holds them until the end, since they come faster than a busy machine would pack them.
 WORK = f"""
 gpu = Gpu()
-for first in range(0, {KERNELS}, 50_000):
-    gpu.play([gpu.work(KERNEL, 20 * first, 20 * first + 10, name="k")], 50_000, 20)
+gpu.play([gpu.work(KERNEL, 0, 10, name="k", unfinished=1)], {KERNELS}, 20)
+gpu.cupti.standin_synchronize()
 print("pid", os.getpid())
 """
 
