@@ -6,26 +6,32 @@
 #include "queue.h"
 
 #define ROWS_PER_MESSAGE 4096
-#define FIRST_KIND ROW_KERNEL
-#define LAST_KIND ROW_COLLECTIVE
-#define KINDS (LAST_KIND - FIRST_KIND + 1)
+#define KINDS (ROW_COLLECTIVE + 1)
 #define MAX_HEADER_BYTES QUEUE_GOODBYE_BYTES
-
-static const size_t ROW_BYTES[LAST_KIND + 1] = {
-    [ROW_KERNEL] = sizeof(struct kernel_row),
-    [ROW_TIMED_KERNEL] = sizeof(struct timed_kernel_row),
-    [ROW_MEMCPY] = sizeof(struct memcpy_row),
-    [ROW_MEMSET] = sizeof(struct memset_row),
-    [ROW_API_CALL] = sizeof(struct api_call_row),
-    [ROW_MIGRATION] = sizeof(struct migration_row),
-    [ROW_RANGE] = sizeof(struct range_row),
-    [ROW_COLLECTIVE] = sizeof(struct collective_row),
-};
 
 int64_t batch_time_ns;
 
-static _Alignas(8) uint8_t rows[KINDS][ROWS_PER_MESSAGE * sizeof(struct timed_kernel_row)];
-static size_t filled[KINDS];
+#define SECTION_OF(row)                                                                            \
+    {                                                                                              \
+        .row_bytes = sizeof(row), .rows = (row[ROWS_PER_MESSAGE])                                  \
+        {                                                                                          \
+        }                                                                                          \
+    }
+
+static struct section {
+    size_t row_bytes;
+    void *rows;
+    size_t filled_bytes;
+} sections[KINDS] = {
+    [ROW_KERNEL] = SECTION_OF(struct kernel_row),
+    [ROW_TIMED_KERNEL] = SECTION_OF(struct timed_kernel_row),
+    [ROW_MEMCPY] = SECTION_OF(struct memcpy_row),
+    [ROW_MEMSET] = SECTION_OF(struct memset_row),
+    [ROW_API_CALL] = SECTION_OF(struct api_call_row),
+    [ROW_MIGRATION] = SECTION_OF(struct migration_row),
+    [ROW_RANGE] = SECTION_OF(struct range_row),
+    [ROW_COLLECTIVE] = SECTION_OF(struct collective_row),
+};
 static size_t row_count;
 
 static uint64_t seq;
@@ -85,6 +91,20 @@ static void encode_heartbeat(struct encoder *out, const struct heartbeat *heartb
     }
 }
 
+static void encode_sections(struct encoder *out)
+{
+    int filled = 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        filled += sections[kind].filled_bytes > 0;
+    encode_array(out, "sections", filled);
+    for (int kind = 0; kind < KINDS; kind++) {
+        const struct section *section = &sections[kind];
+        if (section->filled_bytes > 0)
+            encode_section(out, kind, section->row_bytes,
+                           section->filled_bytes / section->row_bytes);
+    }
+}
+
 static size_t encode_message(uint8_t *room, const struct heartbeat *heartbeat)
 {
     int heartbeat_fields = heartbeat == NULL ? 0 : heartbeat->is_last ? 3 : 1;
@@ -93,26 +113,19 @@ static size_t encode_message(uint8_t *room, const struct heartbeat *heartbeat)
     encode_counts(&out);
     if (heartbeat != NULL)
         encode_heartbeat(&out, heartbeat);
-    int sections = 0;
-    for (int index = 0; index < KINDS; index++)
-        sections += filled[index] > 0;
-    encode_array(&out, "sections", sections);
-    for (int index = 0; index < KINDS; index++) {
-        size_t row_bytes = ROW_BYTES[FIRST_KIND + index];
-        if (filled[index] > 0)
-            encode_section(&out, FIRST_KIND + index, row_bytes, filled[index] / row_bytes);
-    }
+    encode_sections(&out);
     encode_end_header(&out);
-    for (int index = 0; index < KINDS; index++)
-        encode_rows(&out, rows[index], filled[index]);
+    for (int kind = 0; kind < KINDS; kind++)
+        if (sections[kind].filled_bytes > 0)
+            encode_rows(&out, sections[kind].rows, sections[kind].filled_bytes);
     return encode_end(&out);
 }
 
 static void enqueue(const struct heartbeat *heartbeat)
 {
     size_t bytes = MAX_HEADER_BYTES;
-    for (int index = 0; index < KINDS; index++)
-        bytes += filled[index];
+    for (int kind = 0; kind < KINDS; kind++)
+        bytes += sections[kind].filled_bytes;
     bool is_goodbye = heartbeat != NULL && heartbeat->is_last;
     uint8_t *room =
         is_goodbye ? queue_reserve_goodbye() : queue_reserve(bytes, buffers_borrowed_bytes());
@@ -123,8 +136,8 @@ static void enqueue(const struct heartbeat *heartbeat)
         batch_note_own_drops(row_count);
     }
     row_count = 0;
-    for (int index = 0; index < KINDS; index++)
-        filled[index] = 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        sections[kind].filled_bytes = 0;
     link_pump();
 }
 
@@ -132,8 +145,9 @@ void *batch_add(enum row_kind kind)
 {
     if (row_count == ROWS_PER_MESSAGE)
         enqueue(NULL);
-    void *row = rows[kind - FIRST_KIND] + filled[kind - FIRST_KIND];
-    filled[kind - FIRST_KIND] += ROW_BYTES[kind];
+    struct section *section = &sections[kind];
+    void *row = (uint8_t *)section->rows + section->filled_bytes;
+    section->filled_bytes += section->row_bytes;
     row_count++;
     return row;
 }

@@ -10,8 +10,8 @@
 /* Even a full queue leaves room for these. Any more are borrowed from the queue's bytes. */
 #define OWN_BUFFERS 2
 /* Fewer wait for the next flush: a wake-up costs the job a system call, and us a cold cache. */
-#define WAKE_AT 6
-#define POOL_SLOTS 12
+#define WAKE_AT 16
+#define POOL_SLOTS 20
 
 atomic_int buffers_ready;
 

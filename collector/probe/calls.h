@@ -1,18 +1,47 @@
 /* Which runtime and driver calls are recorded, and under what name. */
 #pragma once
 
-#include <stdbool.h>
-
 #include "cupti_abi.h"
+#include "rows.h"
 
-/* Applies the allow-list. The answers below do not change afterwards. */
+#define MAX_CBID 2048
+
+/* A call that CUPTI cannot name cannot be ruled out, so zero, the default, means wanted. */
+enum call_choice {
+    CALL_WANTED,
+    CALL_UNWANTED,
+    CALL_CANARY
+};
+
+/* Here only so that the functions below, which run for each record, can be inlined. */
+extern struct known_call {
+    uint8_t choice;
+    uint16_t name_id;
+} known_calls[DOMAIN_RUNTIME + 1][MAX_CBID];
+
+/* Applies the allow-list. The choices do not change afterwards. */
 void calls_select(void);
 
 /* Has CUPTI skip the unwanted calls, where it can (from 12.6). Do this after enabling the kinds. */
 void calls_mute_unwanted(void);
 
-bool calls_is_wanted(const struct cupti_call *call);
-bool calls_is_canary(const struct cupti_call *call);
+static inline int calls_domain(const struct cupti_call *call)
+{
+    return call->kind == KIND_DRIVER ? DOMAIN_DRIVER : DOMAIN_RUNTIME;
+}
 
-/* On the probe's thread only. */
-uint32_t calls_name_id(const struct cupti_call *call);
+static inline enum call_choice calls_choice(const struct cupti_call *call)
+{
+    return call->cbid < MAX_CBID ? known_calls[calls_domain(call)][call->cbid].choice : CALL_WANTED;
+}
+
+/* The rest is for the probe's thread. */
+
+uint32_t calls_learn_name(const struct cupti_call *call);
+
+static inline uint32_t calls_name_id(const struct cupti_call *call)
+{
+    uint32_t id =
+        call->cbid < MAX_CBID ? known_calls[calls_domain(call)][call->cbid].name_id : UNNAMED;
+    return id != UNNAMED ? id : calls_learn_name(call);
+}

@@ -49,6 +49,13 @@ struct cupti_record {
     uint32_t kind;
 };
 
+/* A run of a kernel's fields, with no padding. */
+struct cupti_geometry {
+    uint32_t grid[3];
+    uint32_t block[3];
+    int32_t static_shared, dynamic_shared, local_per_thread;
+};
+
 struct cupti_kernel {
     uint32_t kind;
     uint16_t skipped_cache;
@@ -56,9 +63,7 @@ struct cupti_kernel {
     uint64_t skipped_partitioning;
     uint64_t start, end, completed;
     uint32_t device, context, stream;
-    uint32_t grid[3];
-    uint32_t block[3];
-    int32_t static_shared, dynamic_shared, local_per_thread;
+    struct cupti_geometry geometry;
     uint32_t skipped_local_total;
     uint32_t correlation;
     uint64_t skipped_grid_id;

@@ -9,7 +9,8 @@
 #include "config.h"
 #include "devices.h"
 #include "encode.h"
-#include "tables.h"
+#include "names.h"
+#include "shapes.h"
 
 #define PAYLOAD_BYTES (64 * 1024)
 #define SLACK_BYTES 1024
@@ -97,8 +98,8 @@ static uint32_t last_name_that_fits(void)
 {
     size_t bytes = 0;
     uint32_t last = sent.names;
-    while (last < tables_name_count()) {
-        bytes += strlen(tables_name(last + 1)) + NAME_OVERHEAD_BYTES;
+    while (last < names_count()) {
+        bytes += strlen(names_text(last + 1)) + NAME_OVERHEAD_BYTES;
         if (bytes > PAYLOAD_BYTES)
             break;
         last++;
@@ -114,7 +115,7 @@ static void describe_names(void)
     while (sent.names < last) {
         encode_array(&out, NULL, 2);
         encode_number(&out, NULL, ++sent.names);
-        encode_text(&out, NULL, tables_name(sent.names), MAX_NAME_BYTES);
+        encode_text(&out, NULL, names_text(sent.names), MAX_NAME_BYTES);
     }
     encode_end_header(&out);
     encode_end(&out);
@@ -123,15 +124,17 @@ static void describe_names(void)
 static void describe_shapes(void)
 {
     const size_t most = PAYLOAD_BYTES / sizeof(struct shape_row);
-    size_t count = tables_shape_count() - sent.shapes;
+    size_t count = shapes_count() - sent.shapes;
     count = count < most ? count : most;
     struct encoder out = encode_begin(frame, 1);
     encode_array(&out, "sections", 1);
     encode_section(&out, ROW_SHAPE, sizeof(struct shape_row), count);
     encode_end_header(&out);
-    encode_rows(&out, tables_shape(sent.shapes + 1), count * sizeof(struct shape_row));
+    while (count-- > 0) {
+        struct shape_row row = shapes_row(++sent.shapes);
+        encode_rows(&out, &row, sizeof row);
+    }
     encode_end(&out);
-    sent.shapes += count;
 }
 
 static void encode_communicator(struct encoder *out, uint32_t id)
@@ -172,9 +175,9 @@ const uint8_t *describe_next(void)
 {
     if (!sent.process || sent.devices_revision != devices_revision())
         describe_process();
-    else if (sent.names < tables_name_count())
+    else if (sent.names < names_count())
         describe_names();
-    else if (sent.shapes < tables_shape_count())
+    else if (sent.shapes < shapes_count())
         describe_shapes();
     else if (!describe_communicator())
         return NULL;

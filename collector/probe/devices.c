@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "nvidia.h"
-#include "rows.h"
 
 enum attribute {
     ATTRIBUTE_WARP_SIZE = 10,
@@ -18,7 +17,7 @@ enum attribute {
 };
 
 static struct device devices[MAX_ORDINALS];
-static bool used[MAX_ORDINALS];
+bool devices_used[MAX_ORDINALS];
 static uint32_t revision;
 
 static int attribute(const struct driver_api *api, int handle, enum attribute which)
@@ -67,7 +66,7 @@ void devices_adopt(uint32_t ordinal, const struct device *device)
     if (devices_get(ordinal) != NULL)
         return;
     devices[ordinal] = *device;
-    used[ordinal] = true;
+    devices_used[ordinal] = true;
     revision++;
 }
 
@@ -88,22 +87,19 @@ void devices_note(const struct cupti_device *record)
     };
     memcpy(device->uuid, record->uuid, UUID_BYTES);
     snprintf(device->model, sizeof device->model, "%s", record->name ? record->name : "");
-    revision += used[record->id];
+    revision += devices_used[record->id];
 }
 
-uint16_t devices_use(uint32_t ordinal)
+void devices_use_first(uint32_t ordinal)
 {
-    if (ordinal < MAX_ORDINALS && !used[ordinal]) {
-        used[ordinal] = true;
-        ask_driver(&driver, ordinal, &devices[ordinal]);
-        revision++;
-    }
-    return ordinal < NO_DEVICE ? ordinal : NO_DEVICE - 1;
+    devices_used[ordinal] = true;
+    ask_driver(&driver, ordinal, &devices[ordinal]);
+    revision++;
 }
 
 const struct device *devices_get(uint32_t ordinal)
 {
-    return used[ordinal] && devices[ordinal].known ? &devices[ordinal] : NULL;
+    return devices_used[ordinal] && devices[ordinal].known ? &devices[ordinal] : NULL;
 }
 
 uint32_t devices_revision(void)

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "cupti_abi.h"
+#include "rows.h"
 
 #define MAX_ORDINALS 64
 
@@ -26,8 +27,17 @@ void devices_adopt(uint32_t ordinal, const struct device *device);
 /* Keeps CUPTI's description, for when the driver no longer answers, as at exit. */
 void devices_note(const struct cupti_device *record);
 
+/* Here only so that devices_use, which runs for each record, can be inlined. */
+extern bool devices_used[MAX_ORDINALS];
+void devices_use_first(uint32_t ordinal);
+
 /* The ordinal as rows hold it. Its first use has the device described. */
-uint16_t devices_use(uint32_t ordinal);
+static inline uint16_t devices_use(uint32_t ordinal)
+{
+    if (ordinal < MAX_ORDINALS && !devices_used[ordinal])
+        devices_use_first(ordinal);
+    return ordinal < NO_DEVICE ? ordinal : NO_DEVICE - 1;
+}
 
 /* NULL unless the ordinal has been used and its GPU is known. */
 const struct device *devices_get(uint32_t ordinal);

@@ -1,10 +1,10 @@
 #include "nccl_ring.h"
 
 #include "buffers.h"
+#include "cache_line.h"
 #include "timing.h"
 
 #define WAKE_AT_EVENTS (RING_EVENTS / 8)
-#define CACHE_LINE_BYTES 64
 
 /* `turn` is written last, and is one more than the position of the event that is whole in it. */
 static struct cell {

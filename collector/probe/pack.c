@@ -1,15 +1,16 @@
 #include "pack.h"
 
 #include "batch.h"
+#include "cache_line.h"
 #include "calls.h"
 #include "config.h"
 #include "devices.h"
 #include "nvidia.h"
-#include "tables.h"
+#include "shapes.h"
 
-#define CACHE_LINE_BYTES 64
-#define PREFETCH_BYTES 2048
-#define PREFETCHED_LINES 4
+#define PREFETCH_AHEAD_BYTES 2048
+/* As much as the largest record, a kernel's. */
+#define PREFETCH_BYTES (4 * CACHE_LINE_BYTES)
 
 uint64_t pack_since_ns;
 uint64_t pack_paused_from_ns, pack_paused_until_ns;
@@ -42,7 +43,7 @@ static void pack_kernel(const struct cupti_kernel *record)
         .stream = record->stream,
         .context = record->context,
         .graph = record->graph,
-        .shape = tables_shape_id(record),
+        .shape = shapes_id(record),
         .device = devices_use(record->device),
     };
     if (config.latency) {
@@ -136,7 +137,7 @@ static bool came_with_canary(const struct cupti_call *record)
 
 static void pack_call(const struct cupti_call *record)
 {
-    if (is_too_early(record->start) || !calls_is_wanted(record) || came_with_canary(record))
+    if (is_too_early(record->start) || came_with_canary(record))
         return;
     *(struct api_call_row *)batch_add(ROW_API_CALL) = (struct api_call_row){
         .start_ns = record->start,
@@ -156,8 +157,7 @@ bool pack_buffer(struct buffer *buffer)
     while (buffer->valid_bytes > 0 &&
            (status = cupti.next_record(buffer->data, buffer->valid_bytes, &record)) == CUPTI_OK) {
         /* Another core wrote these bytes, and waiting for them is much of the cost. */
-        for (int line = 0; line < PREFETCHED_LINES; line++)
-            __builtin_prefetch((const char *)record + PREFETCH_BYTES + line * CACHE_LINE_BYTES);
+        prefetch((const char *)record + PREFETCH_AHEAD_BYTES, PREFETCH_BYTES);
         switch (record->kind) {
         case KIND_CONCURRENT_KERNEL:
             pack_kernel((const void *)record);
@@ -174,8 +174,9 @@ bool pack_buffer(struct buffer *buffer)
             break;
         case KIND_DRIVER:
         case KIND_RUNTIME:
-            saw_canary |= calls_is_canary((const void *)record);
-            pack_call((const void *)record);
+            saw_canary |= calls_choice((const void *)record) == CALL_CANARY;
+            if (calls_choice((const void *)record) == CALL_WANTED)
+                pack_call((const void *)record);
             break;
         case KIND_DEVICE:
             devices_note((const void *)record);
@@ -194,7 +195,7 @@ uint64_t pack_count(struct buffer *buffer)
     uint64_t count = 0;
     while (cupti.next_record(buffer->data, buffer->valid_bytes, &record) == CUPTI_OK) {
         if (record->kind == KIND_DRIVER || record->kind == KIND_RUNTIME)
-            count += calls_is_wanted((const void *)record);
+            count += calls_choice((const void *)record) == CALL_WANTED;
         else if (record->kind == KIND_UNIFIED_MEMORY_COUNTER)
             count += direction_of((const void *)record) != DIRECTION_UNKNOWN;
         else

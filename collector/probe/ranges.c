@@ -4,8 +4,8 @@
 
 #include "batch.h"
 #include "labels.h"
+#include "names.h"
 #include "range_ring.h"
-#include "tables.h"
 #include "timing.h"
 
 #define MAX_THREADS 256
@@ -225,7 +225,7 @@ static void pack_range(struct range_row row)
 {
     static uint32_t name_ids[MAX_LABELS];
     if (row.name != OTHER_LABEL && name_ids[row.name] == UNNAMED)
-        name_ids[row.name] = tables_name_id(labels_text(row.name), false);
+        name_ids[row.name] = names_id(labels_text(row.name), false);
     row.name = name_ids[row.name];
     *(struct range_row *)batch_add(ROW_RANGE) = row;
 }

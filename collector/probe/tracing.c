@@ -12,6 +12,7 @@
 #include "nvidia.h"
 #include "pack.h"
 #include "ranges.h"
+#include "shapes.h"
 #include "timing.h"
 
 #define CLOCK_TOLERANCE_NS (5 * SECOND_NS)
@@ -187,6 +188,7 @@ void tracing_collect(void)
     }
     /* First, since a rival may have finalized CUPTI, and with it freed the kernels' names. */
     follow_clock();
+    shapes_begin_round();
     while (buffer != NULL) {
         struct buffer *next = buffer->next;
         if (problem == NULL)

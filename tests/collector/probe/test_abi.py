@@ -17,9 +17,11 @@ SHARED = "kind start end device=deviceId context=contextId stream=streamId"
 COPY = f"{SHARED} copy_kind=copyKind src_kind=srcKind dst_kind=dstKind bytes"
 CUPTI_FIELDS = {
     ("cupti_kernel", "Kernel"): f"""{SHARED} registers=registersPerThread completed queued submitted
-        grid[0]=gridX grid[1]=gridY grid[2]=gridZ block[0]=blockX block[1]=blockY block[2]=blockZ
-        static_shared=staticSharedMemory dynamic_shared=dynamicSharedMemory name graph=graphId
-        local_per_thread=localMemoryPerThread correlation=correlationId""",
+        geometry.grid[0]=gridX geometry.grid[1]=gridY geometry.grid[2]=gridZ
+        geometry.block[0]=blockX geometry.block[1]=blockY geometry.block[2]=blockZ
+        geometry.static_shared=staticSharedMemory geometry.dynamic_shared=dynamicSharedMemory
+        geometry.local_per_thread=localMemoryPerThread
+        name graph=graphId correlation=correlationId""",
     ("cupti_copy", "Memcpy"): f"{COPY} host.correlation=correlationId host.graph=graphId",
     ("cupti_copy", "MemcpyPtoP"): f"""{COPY} peer.correlation=correlationId peer.graph=graphId
         peer.src_device=srcDeviceId peer.dst_device=dstDeviceId""",

@@ -133,6 +133,25 @@ def test_a_name_at_a_reused_address_is_read_again(node):
     run.finish()
 
 
+def test_launches_that_differ_in_one_field_have_shapes_of_their_own(node):
+    """There are more of them than the probe keeps at hand, and each comes twice."""
+    outcome = node.run("""
+        gpu = Gpu()
+        axes = lambda n: [(n, 1, 1), (1, n, 1), (1, 1, n)]
+        sizes = "registers static_shared dynamic_shared local".split()
+        changes = []
+        for n in range(100, 350):
+            changes += [{part: each} for part in ("grid", "block") for each in axes(n)]
+            changes += [{"name": f"k{n}"}, *({size: n} for size in sizes)]
+        fields = [{"name": "k", "correlation": n} | each for n, each in enumerate(changes)]
+        gpu.play([gpu.work(KERNEL, 0, 10, **each) for each in fields], 2, 20)
+    """)
+    messages = captured(outcome.capture)
+    pairs = {(row["correlation"], row["shape"]) for row in rows_in(messages, Kind.KERNEL)}
+    assert len(pairs) == len({shape for _, shape in pairs}) == 250 * 11
+    assert len(rows_in(messages, Kind.SHAPE)) == 250 * 11
+
+
 def test_past_the_cap_on_shapes_names_and_time_stay_exact(node):
     outcome = node.run("""
         gpu = Gpu()
@@ -146,7 +165,7 @@ def test_past_the_cap_on_shapes_names_and_time_stay_exact(node):
 
 def test_hostile_names_and_an_unknown_kind_leave_the_scrape_whole(node, program):
     node.set_nvml({"0.temperature": 50})
-    outcome = node.run(r"""
+    job = r"""
         from tests.support.hostile_names import stalling_name
         gpu = Gpu()
         worst = [b"x" * 65536, stalling_name(), b"other", b"\xff", b"\xfe", b'a"\\\n\x1b[2J']
@@ -155,7 +174,9 @@ def test_hostile_names_and_an_unknown_kind_leave_the_scrape_whole(node, program)
         gpu.play([gpu.work(KERNEL, 0, 10, name=name) for name in names])
         gpu.kernel("ncclKernel_after_the_names_ran_out", 0, 3)
         gpu.play([gpu.work(5000, 0, 1)])
-    """)
+    """
+    # Its 21 MiB of records may all be made before the probe's thread gets a core.
+    outcome = node.run(job, GPUCOLLECT_PROBE_QUEUE_MIB=32)
     scrape = outcome.scrape
     assert scrape.total("kernel_launches_total") == 100_007
     assert scrape.total_ns("kernel_seconds_total") == 7_000_003

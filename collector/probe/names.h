@@ -1,0 +1,20 @@
+/* The names that rows and shapes refer to by id. Ids count from 1, and entries never change.
+ * When the table is full, a new name is UNNAMED.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "rows.h"
+
+#define MAX_NAMES 16384
+#define RESERVED_NAMES 2048
+#define LAST_NAME_ID (MAX_NAMES + RESERVED_NAMES)
+
+/* `essential` may use the room that is kept back. */
+uint32_t names_id(const char *name, bool essential);
+/* Quicker for a name that comes again at the same address. It may be NULL. */
+uint32_t names_kernel_id(const char *name);
+
+uint32_t names_count(void);
+const char *names_text(uint32_t id);

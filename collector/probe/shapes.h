@@ -1,0 +1,14 @@
+/* The launch shapes that rows refer to by id. Ids count from 1, and entries never change.
+ * When the table is full, a launch keeps its name and loses its geometry.
+ */
+#pragma once
+
+#include "cupti_abi.h"
+#include "rows.h"
+
+/* Call it after taking buffers from CUPTI, and before asking for the shapes of their kernels. */
+void shapes_begin_round(void);
+uint32_t shapes_id(const struct cupti_kernel *kernel);
+
+uint32_t shapes_count(void);
+struct shape_row shapes_row(uint32_t id);
