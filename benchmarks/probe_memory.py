@@ -1,7 +1,5 @@
-"""The memory that the probe takes in a job when its queue and its tables are full."""
+"""The most memory that the probe takes in a job: with all of it full, and no daemon reading."""
 
-import json
-import operator
 import os
 import re
 import signal
@@ -10,96 +8,92 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from gpucollect.collector.probe.environment import LIBRARY
+from tests.collector.probe.c_job import build_job
 from tests.support.commands import Background
 from tests.support.node import Node
 
-_JOB = """
-import json
-
-def resident_bytes():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-def unused_bytes():
-    maps = [line for line in open("/proc/self/maps") if "libgpucollect_probe" in line]
-    page_bytes, count = os.sysconf("SC_PAGE_SIZE"), 0
-    for offset, size in json.loads(sys.argv[1]) if maps else ():
-        start = int(maps[0].split("-")[0], 16) + offset // page_bytes * page_bytes
-        pages = (ctypes.c_uint8 * (size // page_bytes))()
-        span = ctypes.c_void_p(start), ctypes.c_size_t(len(pages) * page_bytes)
-        assert ctypes.CDLL(None).mincore(*span, pages) == 0
-        count += sum(not page & 1 for page in pages)
-    return count * page_bytes
-
-gpu = Gpu()
-names = [f"kernel_{n}_".ljust(255, "x") for n in range(20_000)]
-works = [gpu.work(KERNEL, 20 * n, 20 * n + 10, name=name) for n, name in enumerate(names)]
-parts = [(Work * 5000)(*works[n : n + 5000]) for n in range(0, len(works), 5000)]
-input("attached\\n")
-for part in parts * 30:
-    gpu.play(part)
-    time.sleep(len(part) / 300_000)
-time.sleep(0.5)
-full_bytes = resident_bytes()
-gpu.play(parts[0], 400)
-peak_kib = next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line)
-input(f"reading {full_bytes} {unused_bytes()} {int(peak_kib) * 1024}\\n")
-"""
-# NVTX's rings, of which each thread that marks ranges uses one.
-_PER_THREAD_TABLE = "tracks"
-_LARGE_TABLE_BYTES = 1 << 16
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PAGEMAP_ENTRY = np.dtype("<u8")
+# Present and exclusive. A page that was only read is the kernel's shared page of zeros.
+_OWN_PAGE = np.uint64(1 << 63 | 1 << 56)
 
 
 @dataclass(frozen=True)
 class ProbeMemory:
-    """One round: resident bytes, over those of the same job without the probe."""
+    """One round. The peaks are of resident bytes, over those of the same job without the probe."""
 
-    full_bytes: int
-    """With the queue, the names and the launch shapes full."""
-    unused_tables_bytes: int
-    """What NCCL's tables and the other static ones could still add, NVTX's rings aside."""
-    flooded_peak_bytes: int
-    """With two million more records as fast as they can be made, so that buffers wait too."""
+    tables_bytes: int
+    """With every table full, and the daemon taking the rows."""
+    flooded_bytes: int
+    """Then with the daemon stopped, in a flood that the probe's thread cannot keep up with."""
+    peak_bytes: int
+    """Then with the queue full, and another flood."""
+    untouched_bytes: int
+    """The pages of the probe's static memory that none of this has written."""
+
+    @property
+    def bound_bytes(self) -> int:
+        return self.peak_bytes + self.untouched_bytes
 
 
 def measure(rounds: int) -> list[ProbeMemory]:
-    pairs = ((_readings(has_probe=True), _readings(has_probe=False)) for _ in range(rounds))
-    return [ProbeMemory(*map(operator.sub, ours, bare)) for ours, bare in pairs]
-
-
-def _readings(has_probe: bool) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
-        node = Node(Path(folder), Background)
-        options = () if has_probe else ("--no-cupti", "--no-nccl")
-        run = node.start([*node.job(_JOB), json.dumps(_static_tables())], *options)
-        try:
-            run.wait_for("attached")
-            run.scrape()
-            readings = _read_with_daemon_stopped(run)
-            if has_probe:
-                run.scrape_when(lambda scrape: scrape.total("records_lost_total", reason="queue"))
-            run.proceed()
-            if ("(unnamed)" in run.finish()) != has_probe:
-                raise SystemExit("the probe's table of names was not full")
-        finally:
-            run.kill()
-    return readings
+        node, job = Node(Path(folder), Background), build_job("fill", Path(folder))
+        return [_one_round(node, job) for _ in range(rounds)]
 
 
-def _read_with_daemon_stopped(run: Background) -> list[int]:
+def _one_round(node: Node, job: Path) -> ProbeMemory:
+    run = node.start([job], "--nccl-gpu-timing")
+    try:
+        ours, untouched_bytes = _peaks(run), _untouched_bytes(_job_pid(run))
+        run.proceed()
+        if "(unnamed)" not in run.finish():
+            raise SystemExit("the probe's table of names was not full")
+    finally:
+        run.kill()
+    run = node.start([job], "--no-cupti", "--no-nccl")
+    try:
+        bare = _peaks(run)
+    finally:
+        run.kill()
+    tables, flooded, peak = (more - less for more, less in zip(ours, bare, strict=True))
+    return ProbeMemory(tables, flooded, peak, untouched_bytes)
+
+
+def _job_pid(run: Background) -> int:
+    return int(run.wait_for(r"process (\d+)\n")[1])
+
+
+def _peaks(run: Background) -> list[int]:
+    run.wait_for("attached")
+    run.scrape()
+    tables = _peak_after(run, "tables full")
     daemon = run.daemon_pid()
     os.kill(daemon, signal.SIGSTOP)
     try:
-        run.proceed()
-        found = run.wait_for(r"reading (\d+) (\d+) (\d+)\n")
+        return [tables, _peak_after(run, "buffers full"), _peak_after(run, "queue full")]
     finally:
         os.kill(daemon, signal.SIGCONT)
-    return [int(each) for each in found.groups()]
 
 
-def _static_tables() -> list[tuple[int, int]]:
-    """The offset and size of each."""
-    lines = subprocess.check_output(["nm", "--print-size", "--radix=d", LIBRARY], text=True)
-    found = re.findall(r"^(\d+) (\d+) [bB] (\S+)$", lines, re.MULTILINE)
-    spans = [(int(offset), int(size)) for offset, size, name in found if name != _PER_THREAD_TABLE]
-    return [(offset, size) for offset, size in spans if size >= _LARGE_TABLE_BYTES]
+def _peak_after(run: Background, stage: str) -> int:
+    run.proceed()
+    run.wait_for(stage)
+    status = Path(f"/proc/{_job_pid(run)}/status").read_text()
+    return int(re.findall(r"VmHWM:\s+(\d+) kB", status)[0]) * 1024
+
+
+def _untouched_bytes(pid: int) -> int:
+    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    base = next(int(line.split("-")[0], 16) for line in maps if LIBRARY.name in line)
+    sections = subprocess.check_output(["size", "-A", "-d", LIBRARY], text=True)
+    size, offset = map(int, re.findall(r"^\.bss\s+(\d+)\s+(\d+)", sections, re.MULTILINE)[0])
+    first, last = (base + offset) // _PAGE_BYTES, (base + offset + size - 1) // _PAGE_BYTES
+    with open(f"/proc/{pid}/pagemap", "rb") as pagemap:
+        pagemap.seek(first * _PAGEMAP_ENTRY.itemsize)
+        entries = pagemap.read((last + 1 - first) * _PAGEMAP_ENTRY.itemsize)
+    is_own = np.frombuffer(entries, _PAGEMAP_ENTRY) & _OWN_PAGE == _OWN_PAGE
+    return int(np.count_nonzero(~is_own)) * _PAGE_BYTES

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gpucollect.collector.probe.environment import LIBRARY
 from tests.standin.build import NCCL, SOURCE, build_standin, compile_c
 from tests.standin.releases import DEFAULT, NVTX
 
@@ -12,6 +13,7 @@ def build_job(name, folder, flags=()):
     """The program finds its own stand-in, whatever LD_LIBRARY_PATH names."""
     standin = build_standin(DEFAULT, flags)
     includes = [f"-I{SOURCE}", *DEFAULT.include_flags(), *NVTX.include_flags()]
+    includes.append(f"-iquote{LIBRARY.parent}")
     libraries = [standin / f"libcupti.so.{DEFAULT.major}", standin / "libcuda.so.1", standin / NCCL]
     rpath = f"-Wl,--disable-new-dtags,-rpath,{standin}:{(standin / NCCL).parent}"
     compile_c(*flags, *includes, JOBS / f"{name}.c", *libraries, "-ldl", rpath, "-o", folder / name)
