@@ -76,12 +76,18 @@ def _percentile_99(values: Sequence[float]) -> list[float]:
 def _probe() -> None:
     costs = cupti_objects.measure(load_workload(PROBE_RECORDS), PROBE_RECORDS, ROUNDS)
     show("probe's thread", [each.probe_ns for each in costs], "ns/record")
-    title = f"  less than cupti-python {costs[0].binding}'s objects"
-    show(title, [each.ratio for each in costs], "x", at_least=40)
+    for objects in zip(*(each.objects for each in costs), strict=True):
+        pairs = [(theirs, each.probe_ns) for theirs, each in zip(objects, costs, strict=True)]
+        totals_ns = [each.making_ns + each.reading_ns for each in objects]
+        show(f"cupti-python {objects[0].binding}'s objects", totals_ns, "ns/record")
+        ratios = [(theirs.making_ns + theirs.reading_ns) / ours for theirs, ours in pairs]
+        show("  over the probe", ratios, "x", at_least=40)
+        show("  without making them", [theirs.reading_ns / ours for theirs, ours in pairs], "x")
     memory = probe_memory.measure(DAEMON_ROUNDS)
-    show("probe, queue and tables full", [x.full_bytes / 1e6 for x in memory], "MB", at_most=32)
-    show("  tables that were not filled", [x.unused_tables_bytes / 1e6 for x in memory], "MB")
-    show("  at the peak of a flood", [x.flooded_peak_bytes / 1e6 for x in memory], "MB", at_most=32)
+    show("probe's memory, every table full", [x.tables_bytes / 1e6 for x in memory], "MB")
+    show("  and a flood, with the daemon stopped", [x.flooded_bytes / 1e6 for x in memory], "MB")
+    show("  and the queue full", [x.peak_bytes / 1e6 for x in memory], "MB")
+    show("  and its untouched pages", [x.bound_bytes / 1e6 for x in memory], "MB", at_most=32)
     callbacks, calls = zip(
         *(probe.nanoseconds_in_nccl_plugin() for _ in range(ROUNDS)), strict=True
     )
