@@ -1,19 +1,20 @@
 #include "buffers.h"
 
 #include <errno.h>
+#include <stdatomic.h>
+#include <stdbool.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "pack.h"
 #include "queue.h"
-#include "timing.h"
+#include "wake.h"
 
 /* Even a full queue leaves room for these. Any more are borrowed from the queue's bytes. */
 #define OWN_BUFFERS 2
 /* Fewer wait for the next flush: a wake-up costs the job a system call, and us a cold cache. */
 #define WAKE_AT 16
 #define POOL_SLOTS 20
-
-atomic_int buffers_ready;
 
 static _Atomic(struct buffer *) pool[POOL_SLOTS];
 static _Atomic(struct buffer *) completed;
@@ -116,7 +117,7 @@ static void hand_over(struct buffer *buffer)
     while (!atomic_compare_exchange_weak(&completed, &buffer->next, buffer))
         continue;
     if (waiting >= WAKE_AT || waiting >= allowance() / 2)
-        flag_raise(&buffers_ready);
+        wake_request();
 }
 
 void buffers_complete(void *context, uint32_t stream, uint8_t *data, size_t size, size_t valid)

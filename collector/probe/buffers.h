@@ -5,8 +5,6 @@
  */
 #pragma once
 
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,9 +16,6 @@ struct buffer {
     size_t valid_bytes;
     _Alignas(16) uint8_t data[BUFFER_BYTES];
 };
-
-/* Raised when enough buffers are ready. */
-extern atomic_int buffers_ready;
 
 void buffers_request(uint8_t **data, size_t *size, size_t *max_records);
 void buffers_complete(void *context, uint32_t stream, uint8_t *data, size_t size, size_t valid);

@@ -1,10 +1,10 @@
 #include "communicators.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 
-#include "buffers.h"
 #include "devices.h"
-#include "timing.h"
+#include "wake.h"
 
 /* By then its last rows have been queued, and a heartbeat after them. */
 #define BEATS_BEFORE_REUSE 2
@@ -59,7 +59,7 @@ void *communicators_open(const struct membership *membership)
         entry->state = OPEN;
         has_changed = true;
         /* Its peers' traffic has no destination until it is announced. */
-        flag_raise(&buffers_ready);
+        wake_request();
         return (void *)context;
     }
     return COMMUNICATOR_IGNORED;

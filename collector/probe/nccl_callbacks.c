@@ -7,6 +7,7 @@
 #include "nccl_names.h"
 #include "nccl_ring.h"
 #include "ranges.h"
+#include "record_clock.h"
 
 /* Linux has no thread id above 2^22. */
 #define DETAIL_BITS 24
@@ -62,7 +63,7 @@ static uint32_t own_thread(void)
 static struct collective_row row_of(void *context, const char *function, size_t count,
                                     const char *datatype, int peer)
 {
-    int64_t now_ns = ranges_now_ns();
+    int64_t now_ns = record_clock_ns();
     return (struct collective_row){
         .start_ns = now_ns,
         .end_ns = now_ns,
@@ -219,5 +220,5 @@ void on_stop(void *opaque)
     else if (handle.kind == OF_API_GROUP)
         push_mark(EVENT_API_GROUP_STOP, handle, 0);
     else if (handle.kind == OF_COPY_ENGINE)
-        push_mark(EVENT_COPY_STOP, handle, ranges_now_ns());
+        push_mark(EVENT_COPY_STOP, handle, record_clock_ns());
 }

@@ -1,8 +1,9 @@
 #include "nccl_ring.h"
 
-#include "buffers.h"
+#include <stdatomic.h>
+
 #include "cache_line.h"
-#include "timing.h"
+#include "wake.h"
 
 #define WAKE_AT_EVENTS (RING_EVENTS / 8)
 
@@ -30,8 +31,8 @@ void ring_push(const struct event *event)
     struct cell *cell = &cells[position % RING_EVENTS];
     cell->event = *event;
     atomic_store_explicit(&cell->turn, position + 1, memory_order_release);
-    if (waiting >= WAKE_AT_EVENTS && !buffers_ready)
-        flag_raise(&buffers_ready);
+    if (waiting >= WAKE_AT_EVENTS)
+        wake_request();
 }
 
 bool ring_pop(struct event *event)

@@ -1,6 +1,8 @@
 /* Turns CUPTI's records into rows. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "buffers.h"
 
 /* Records that began before this time are not ours, and are left out. */

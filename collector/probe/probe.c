@@ -8,7 +8,6 @@
 #include <stdlib.h>
 
 #include "batch.h"
-#include "buffers.h"
 #include "collectives.h"
 #include "config.h"
 #include "duty.h"
@@ -17,9 +16,10 @@
 #include "link.h"
 #include "migrations.h"
 #include "queue.h"
-#include "ranges.h"
+#include "record_clock.h"
 #include "timing.h"
 #include "tracing.h"
+#include "wake.h"
 
 #define BUSY_POLL_MS 5
 /* At exit: how long the daemon may take nothing, and how long all of it may last. */
@@ -71,7 +71,7 @@ static struct heartbeat flush_tracing(bool is_last)
 
 static struct heartbeat pass_without_tracing(void)
 {
-    batch_time_ns = ranges_now_ns();
+    batch_time_ns = record_clock_ns();
     last_beat_ns = monotonic_ns();
     next_beat_ns = last_beat_ns + config.flush_ms * MILLISECOND_NS;
     return (struct heartbeat){.down = config.nccl_only ? NULL : NOT_INJECTED};
@@ -93,7 +93,7 @@ static void collect(void)
     if (is_tracing)
         tracing_collect();
     else
-        batch_time_ns = ranges_now_ns();
+        batch_time_ns = record_clock_ns();
     collectives_collect();
     link_pump();
 }
@@ -119,12 +119,12 @@ static void *collect_until_exit(void *unused)
         int64_t until_beat_ns = next_beat_ns - monotonic_ns();
         if (until_beat_ns <= 0)
             beat(false);
-        else if (atomic_exchange(&buffers_ready, 0))
+        else if (wake_take())
             collect();
         else if (link_is_busy())
             link_wait(BUSY_POLL_MS);
         else if (exit_deadline_ns == 0)
-            flag_wait(&buffers_ready, until_beat_ns);
+            wake_wait(until_beat_ns);
         if (link_is_busy())
             link_pump();
     }
@@ -141,7 +141,7 @@ static void finish(void)
     if (getpid() != owner || exit_deadline_ns != 0)
         return; /* A forked child has no such thread, and its parent sends these records. */
     exit_deadline_ns = monotonic_ns() + EXIT_LIMIT_NS;
-    flag_raise(&buffers_ready);
+    wake_request();
     while (!finished && monotonic_ns() < exit_deadline_ns)
         flag_wait(&finished, exit_deadline_ns - monotonic_ns());
 }
@@ -196,7 +196,7 @@ static void start_tracing(void)
     atexit(finish);
     tracing_since_ns = since_ns;
     if (started)
-        flag_raise(&buffers_ready);
+        wake_request();
     flag_raise(&started);
 }
 

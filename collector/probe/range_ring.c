@@ -1,7 +1,8 @@
 #include "range_ring.h"
 
-#include "buffers.h"
-#include "timing.h"
+#include <stdatomic.h>
+
+#include "wake.h"
 
 #define BLOCKS 512
 #define BLOCKS_PER_WORD 64
@@ -43,7 +44,7 @@ static bool extend(struct range_ring *ring, uint64_t position)
         return false;
     *block_at(ring, position) = block;
     if (block >= WAKE_AT_BLOCK)
-        flag_raise(&buffers_ready);
+        wake_request();
     return true;
 }
 
@@ -57,8 +58,8 @@ bool range_ring_push(struct range_ring *ring, const struct range_row *row)
         return false;
     blocks[*block_at(ring, position)][position % RANGE_BLOCK_ROWS] = *row;
     atomic_store_explicit(&ring->written, position + 1, memory_order_release);
-    if (waiting >= WAKE_AT_ROWS && !buffers_ready)
-        flag_raise(&buffers_ready);
+    if (waiting >= WAKE_AT_ROWS)
+        wake_request();
     return true;
 }
 

@@ -1,12 +1,15 @@
 #include "ranges.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "batch.h"
 #include "labels.h"
 #include "names.h"
 #include "range_ring.h"
-#include "timing.h"
+#include "record_clock.h"
 
 #define MAX_THREADS 256
 #define SLOTS 32
@@ -45,7 +48,6 @@ static atomic_bool ever_taken[MAX_THREADS];
 static pthread_key_t track_key;
 static bool has_key;
 static atomic_bool recording;
-static _Atomic clockid_t range_clock = CLOCK_REALTIME;
 static _Atomic uint64_t dropped;
 
 /* NULL if more threads use NVTX than there are tracks. */
@@ -82,7 +84,7 @@ static uint64_t open_range(struct track *track, uint32_t label)
         uint64_t id = (++track->serial * MAX_THREADS + (track - tracks)) * SLOTS + index;
         atomic_store_explicit(&slot->label, label, memory_order_release);
         atomic_store_explicit(&slot->thread, track->thread, memory_order_release);
-        atomic_store_explicit(&slot->start_ns, clock_ns(range_clock), memory_order_release);
+        atomic_store_explicit(&slot->start_ns, record_clock_ns(), memory_order_release);
         atomic_store_explicit(&slot->id, id, memory_order_release);
         return id;
     }
@@ -105,7 +107,7 @@ static bool read_range(uint64_t id, struct range_row *row)
     row->start_ns = slot->start_ns;
     row->name = slot->label;
     row->thread = slot->thread;
-    row->end_ns = clock_ns(range_clock);
+    row->end_ns = record_clock_ns();
     return slot->id == id;
 }
 
@@ -199,16 +201,6 @@ bool ranges_prepare(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, prepare_once);
     return has_key;
-}
-
-void ranges_use_clock(clockid_t clock)
-{
-    range_clock = clock;
-}
-
-int64_t ranges_now_ns(void)
-{
-    return clock_ns(range_clock);
 }
 
 bool ranges_are_recorded(void)

@@ -6,7 +6,6 @@
 
 #include <stdbool.h>
 #include <stdint.h>
-#include <time.h>
 
 /* Before any of the job's calls. It may come before CUDA starts, and CUDA may never start. */
 bool ranges_prepare(void);
@@ -19,13 +18,9 @@ uint64_t ranges_start(uint32_t label);
 void ranges_end(uint64_t id);
 
 /* For anything else that is to meet CUPTI's calls by thread and time, as ranges do. */
-int64_t ranges_now_ns(void);
 bool ranges_are_recorded(void);
 
 /* The rest is for whoever collects. */
-
-/* Ranges must be timed by the clock that CUPTI's records use. */
-void ranges_use_clock(clockid_t clock);
 
 /* While this is off, ranges are still followed, and forgotten when they close. */
 void ranges_record(bool on);

@@ -1,7 +1,6 @@
 #include "tracing.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "batch.h"
 #include "buffers.h"
@@ -12,10 +11,10 @@
 #include "nvidia.h"
 #include "pack.h"
 #include "ranges.h"
+#include "record_clock.h"
 #include "shapes.h"
 #include "timing.h"
 
-#define CLOCK_TOLERANCE_NS (5 * SECOND_NS)
 #define MISSED_CANARIES 5
 #define DRIVER_POLL_NS (20 * MILLISECOND_NS)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -32,8 +31,6 @@ static const int WELCOME_KINDS[] = {KIND_DEVICE, KIND_RUNTIME, KIND_DRIVER};
 
 static const char *problem;
 static char failure[512];
-static int64_t realtime_offset_ns;
-static int64_t steady_offset_ns;
 static bool is_paused;
 static bool can_join_ranges;
 
@@ -102,14 +99,6 @@ static bool share_thread_ids(void)
     return cupti.set_thread_id_type && cupti.set_thread_id_type(THREAD_ID_OF_SYSTEM) == CUPTI_OK;
 }
 
-static bool share_clock(void)
-{
-    bool is_realtime = llabs(realtime_offset_ns) < CLOCK_TOLERANCE_NS;
-    bool is_steady = !is_realtime && llabs(steady_offset_ns) < CLOCK_TOLERANCE_NS;
-    ranges_use_clock(is_steady ? CLOCK_MONOTONIC_RAW : CLOCK_REALTIME);
-    return is_realtime || is_steady;
-}
-
 static void record_ranges_if_tracing(void)
 {
     ranges_record(can_join_ranges && problem == NULL && !is_paused);
@@ -120,10 +109,8 @@ static const char *start_cupti(void)
     int status = cupti.timestamp(&pack_since_ns);
     if (status != CUPTI_OK)
         return failed("reading its clock", status);
-    realtime_offset_ns = pack_since_ns - clock_ns(CLOCK_REALTIME);
-    steady_offset_ns = pack_since_ns - clock_ns(CLOCK_MONOTONIC_RAW);
     /* Only a profiler that is tracing already, without a subscription, changes the clock. */
-    if (!share_clock())
+    if (!record_clock_adopt(pack_since_ns))
         return HELD;
     can_join_ranges = share_thread_ids();
     if (config.latency && cupti.enable_latency)
@@ -149,29 +136,16 @@ static void stand_down(const char *reason)
     batch_note_unknown_loss();
 }
 
-static bool is_near(int64_t time_ns, int64_t expected_ns)
-{
-    return time_ns > expected_ns - CLOCK_TOLERANCE_NS && time_ns < expected_ns + CLOCK_TOLERANCE_NS;
-}
-
-/* torch.profiler gives CUPTI a clock of its own. Ours is the wall clock, or on WSL the steady one.
- * The clocks are read on both sides of the call, which may straddle a step or a SIGSTOP. */
 static void follow_clock(void)
 {
     uint64_t time_ns = 0;
-    int64_t realtime_ns = clock_ns(CLOCK_REALTIME) + realtime_offset_ns;
-    int64_t steady_ns = clock_ns(CLOCK_MONOTONIC_RAW) + steady_offset_ns;
     /* Without CUPTI, messages follow the clock of the collectives that they still carry. */
-    batch_time_ns = ranges_now_ns();
-    if (problem != NULL || cupti.timestamp(&time_ns) != CUPTI_OK)
-        return;
-    if (!is_near(time_ns, realtime_ns) && !is_near(time_ns, steady_ns) &&
-        !is_near(time_ns, clock_ns(CLOCK_REALTIME) + realtime_offset_ns) &&
-        !is_near(time_ns, clock_ns(CLOCK_MONOTONIC_RAW) + steady_offset_ns)) {
+    batch_time_ns = record_clock_ns();
+    enum clock_reading reading = problem ? READING_FAILED : record_clock_read_cupti(&time_ns);
+    if (reading == READING_ON_RIVALS_CLOCK)
         stand_down(TAKEN);
+    if (reading != READING_ON_OUR_CLOCK)
         return;
-    }
-    steady_offset_ns += (int64_t)time_ns - steady_ns;
     batch_time_ns = time_ns;
     /* After a step back, a record from before the start can no longer be told by its time. */
     if (time_ns < pack_since_ns)
