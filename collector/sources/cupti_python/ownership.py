@@ -1,9 +1,8 @@
 """One spell of owning CUPTI: flushes it, packs its records, and notices a rival taking over."""
 
-import time
-
 from gpucollect.collector.sources.cupti_python.activity import Activity
 from gpucollect.collector.sources.cupti_python.batches import Batches
+from gpucollect.collector.sources.cupti_python.clock import RecordClock
 from gpucollect.collector.sources.cupti_python.driver import Driver
 from gpucollect.collector.sources.cupti_python.inbox import Inbox
 from gpucollect.collector.sources.cupti_python.packer import Packer
@@ -12,7 +11,6 @@ _NO_LONGER = "kernels and copies are no longer collected"
 _TAKEN = f"another profiler took CUPTI over; {_NO_LONGER}"
 _SILENT = f"CUPTI has stopped answering, as when another profiler takes it over; {_NO_LONGER}"
 
-_CLOCK_TOLERANCE_NS = 5 * 10**9
 _MISSED_CANARIES = 5
 
 
@@ -25,8 +23,7 @@ class Ownership:
         self._activity = Activity(self._inbox, launch_latency)
         self._packer = Packer(self._activity.call_name, launch_latency)
         self._packer.since_ns = self._activity.began_ns
-        now_ns = self._activity.timestamp_ns()
-        self._offsets_ns = [now_ns - each for each in _clocks_ns()]
+        self._clock = RecordClock(self._activity.timestamp_ns)
         self._counted_drops = 0
         self._missed_canaries = 0
 
@@ -77,28 +74,17 @@ class Ownership:
         batches.loss_unknown = True
 
     def _follow_clock(self, batches: Batches) -> None:
-        """torch.profiler gives CUPTI a clock of its own. Ours is the wall or the steady clock.
-
-        They are read on both sides of the call, which may straddle a step or a long wait.
-        """
-        before_ns = self._expected_ns()
-        batches.time_ns = before_ns[-1]
+        batches.time_ns = self._clock.expected_ns()
         if self.down:
             return
-        now_ns = self._activity.timestamp_ns()
-        bounds = zip(before_ns, self._expected_ns(), strict=True)
-        slack = _CLOCK_TOLERANCE_NS
-        if not any(min(pair) - slack < now_ns < max(pair) + slack for pair in bounds):
+        now_ns = self._clock.read_ns()
+        if now_ns is None:
             self._stand_down(_TAKEN, batches)
             return
         batches.time_ns = now_ns
-        self._offsets_ns[-1] += now_ns - before_ns[-1]
         # After a step back, a record from before the start can no longer be told by its time.
         if now_ns < self._packer.since_ns:
             self._packer.since_ns = 0
-
-    def _expected_ns(self) -> list[int]:
-        return [sum(pair) for pair in zip(_clocks_ns(), self._offsets_ns, strict=True)]
 
     def _release_canary(self) -> None:
         """A harmless call of our own, whose record comes back for as long as CUPTI is ours."""
@@ -110,7 +96,3 @@ class Ownership:
         """Where all threads share a buffer, a long kernel holds the canary back with it."""
         may_be_held_back = not self._activity.has_thread_buffers and self._inbox.has_buffers_out
         return self._missed_canaries >= _MISSED_CANARIES and not may_be_held_back
-
-
-def _clocks_ns() -> tuple[int, int]:
-    return time.time_ns(), time.monotonic_ns()
