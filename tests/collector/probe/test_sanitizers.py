@@ -62,6 +62,8 @@ def test_threads_forks_and_ranges_with_a_daemon_that_stops(node, serve, command)
     run.proceed()
     run.wait_for("flooded")
     daemon.process.send_signal(signal.SIGCONT)
+    # An exiting job waits only a second for a daemon that is busy with its backlog.
+    daemon.scrape_when(lambda scrape: scrape.total("records_lost_total"))
     launched = stop_and_finish(run)
     counted = ("kernel_launches_total", "records_lost_total")
     scrape = daemon.scrape_when(lambda scrape: sum(map(scrape.total, counted)) >= launched)
