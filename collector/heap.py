@@ -1,8 +1,11 @@
-"""Gives freed memory back to the system, which neither Python nor glibc does unasked."""
+"""Tunes how a process of ours collects garbage, and when it gives freed memory back."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MALLOPT = {_M_TRIM_THRESHOLD: 16 << 20, _M_MMAP_THRESHOLD: 4 << 20, _M_ARENA_MAX: 1}
 
 
 @contextlib.contextmanager
@@ -14,6 +17,18 @@ def without_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def keep_heap() -> None:
+    """For a daemon's own process, before it starts threads.
+
+    glibc would hand each batch's scratch memory back, and have the next batch fault it in again.
+    """
+    import ctypes
+
+    with contextlib.suppress(AttributeError):
+        for parameter, value in _MALLOPT.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def trim_heap() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from gpucollect.collector.records import Int64s, Rows
 
 Positions = NDArray[np.intp]
+Columns = TypeVar("Columns", bound=tuple[Any, ...])
+"""A named tuple of arrays of one length."""
 
 # Clearing this many entries of a table costs less than one binary search.
 _MAX_TABLE_SPREAD = 32
@@ -36,11 +38,15 @@ def joined_rows(parts: Sequence[Rows], layout: np.dtype[Any]) -> Rows:
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), layout)
 
 
-def joined_columns(parts: Sequence[Sequence[NDArray[Any]]]) -> Sequence[NDArray[Any]]:
+def rows_at(table: Columns, where: slice | NDArray[Any]) -> Columns:
+    return type(table)(*[column[where] for column in table])
+
+
+def joined_columns(parts: Sequence[Columns]) -> Columns:
     """Of one or more tables with the same columns."""
     if len(parts) == 1:
         return parts[0]
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+    return type(parts[0])(*[np.concatenate(column) for column in zip(*parts, strict=True)])
 
 
 def is_sorted(values: NDArray[Any]) -> bool:

@@ -1,13 +1,11 @@
 """API calls as columns, of which every join that looks back at them shares one copy."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import joined_columns
-from gpucollect.collector.aggregator.recent import Recent
+from gpucollect.collector.aggregator.recent import RecentColumns
 from gpucollect.collector.aggregator.valid_rows import TimedRows
 from gpucollect.collector.records import MAX_TABLE_ID, Int64s
 
@@ -30,33 +28,26 @@ class Calls(NamedTuple):
             names = np.minimum(names, MAX_TABLE_ID + 1)
         return cls(*timed.spans, rows["correlation"].copy(), rows["thread"].copy(), names)
 
-    def at(self, where: slice | NDArray[Any]) -> "Calls":
-        return Calls._make([column[where] for column in self])
-
-    def middles_ns(self, positions: NDArray[np.intp]) -> Int64s:
-        """For setting calls against the system's clock, which CUPTI's may be a little off."""
-        return (self.starts.take(positions) + self.ends.take(positions)) >> 1
-
 
 NO_CALLS = Calls._make(np.empty(0, code) for code in ("i8", "i8", "u4", "u4", "u4"))
 
 
-class RecentCalls(Recent[Calls]):
-    """`key` gives the column that they are looked up by."""
+class Origins(NamedTuple):
+    """Where and when work was asked for: what a join by correlation needs of calls."""
 
-    def __init__(self, key: Callable[[Calls], NDArray[Any]], max_rows: int) -> None:
-        super().__init__(max_rows)
-        self._key = key
+    correlations: Uint32s
+    threads: Uint32s
+    times_ns: Int64s
+    """The middle of each call, since CUPTI's clock may be a little off the system's."""
 
-    def add(self, calls: Calls) -> None:
-        if len(keys := self._key(calls)):
-            self._append(calls, len(keys), int(keys.min()), int(keys.max()))
+    @classmethod
+    def of(cls, calls: Calls) -> "Origins":
+        return cls(calls.correlations, calls.threads, (calls.starts + calls.ends) >> 1)
 
-    def around(self, low: int, high: int) -> Calls:
-        """Every call with a key in this interval, among others, oldest first."""
-        parts = self._overlapping(low, high)
-        if not parts:
-            return NO_CALLS
-        first = (self._key(parts[0]) >= low).argmax()
-        parts[0] = parts[0].at(slice(first, None))
-        return Calls._make(joined_columns(parts))
+
+def recent_calls(key: str, max_rows: int) -> RecentColumns[Calls]:
+    return RecentColumns(NO_CALLS, key, max_rows)
+
+
+def recent_origins(max_rows: int) -> RecentColumns[Origins]:
+    return RecentColumns(Origins.of(NO_CALLS), "correlations", max_rows)

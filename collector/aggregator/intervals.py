@@ -1,11 +1,13 @@
 """Exact unions of time spans."""
 
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpucollect.collector.records import Int64s
+
+_MAX_OFFSET_NS = (1 << 32) - 1
 
 
 class Spans(NamedTuple):
@@ -54,14 +56,39 @@ def union(spans: Spans) -> Spans:
     return Spans(starts[edges[:-1]], ends[edges[1:]])
 
 
+class _Chunk:
+    """A union. Those that are only kept in case a record is late take half the room."""
+
+    __slots__ = ("_spans", "count", "first_ns", "last_ns")
+
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
+        self.count = len(spans.starts)
+        self.first_ns, self.last_ns = int(spans.starts[0]), int(spans.ends[-1])
+
+    def shrink(self) -> None:
+        """To the low bits of its times. Always a copy, which lets go of any longer array."""
+        if self._spans.starts.dtype == np.int64:
+            layout: Any = np.uint32 if self.last_ns - self.first_ns <= _MAX_OFFSET_NS else np.int64
+            self._spans = Spans(*(each.astype(layout) for each in self._spans))
+
+    def spans(self) -> Spans:
+        starts, ends = self._spans
+        if starts.dtype == np.int64:
+            return self._spans
+        # Differences of the low bits are right even where those wrap.
+        starts, ends = (each - starts[0] for each in self._spans)
+        return Spans(*(np.add(each, self.first_ns, dtype=np.int64) for each in (starts, ends)))
+
+
 class IntervalSet:
     """A growing union, kept in chunks so that adding recent spans touches only its tail."""
 
     def __init__(self) -> None:
-        self._chunks: deque[Spans] = deque()
+        self._chunks: deque[_Chunk] = deque()
 
     def __len__(self) -> int:
-        return sum(len(chunk.starts) for chunk in self._chunks)
+        return sum([chunk.count for chunk in self._chunks])
 
     def add(self, spans: Spans) -> int:
         """Adds a union, and returns the time that it newly covers."""
@@ -69,33 +96,35 @@ class IntervalSet:
             return 0
         tail = self._take_after(int(spans.starts[0]))
         merged = union(joined([tail, spans])) if len(tail.starts) else spans
-        self._chunks.append(merged)
+        if self._chunks:
+            self._chunks[-1].shrink()
+        self._chunks.append(_Chunk(merged))
         return merged.length_ns() - tail.length_ns()
 
     def take_before(self, time_ns: int) -> Spans:
         taken = []
-        while self._chunks and self._chunks[0].starts[0] < time_ns:
-            before, after = self._chunks.popleft().cut(time_ns)
+        while self._chunks and self._chunks[0].first_ns < time_ns:
+            before, after = self._chunks.popleft().spans().cut(time_ns)
             taken.append(before)
             if len(after.starts):
-                self._chunks.appendleft(after)
+                self._chunks.appendleft(_Chunk(after))
+                break
         return joined(taken)
 
     def start_of_last(self, count: int) -> int:
-        """When the latest `count` spans begin; 0 if there are no more than that."""
+        """A time after which the latest `count` spans lie; 0 if there are no more than that."""
         for chunk in reversed(self._chunks):
-            if count < len(chunk.starts):
-                return int(chunk.ends[-count - 1])
-            count -= len(chunk.starts)
+            if count < chunk.count:
+                return int(chunk.spans().ends[-count - 1])
+            count -= chunk.count
         return 0
 
     def _take_after(self, time_ns: int) -> Spans:
         taken = []
-        while self._chunks and self._chunks[-1].ends[-1] > time_ns:
-            starts, ends = self._chunks.pop()
+        while self._chunks and self._chunks[-1].last_ns > time_ns:
+            starts, ends = self._chunks.pop().spans()
             kept = int(ends.searchsorted(time_ns, "right"))
             taken.append(Spans(starts[kept:], ends[kept:]))
             if kept:
-                # Copies, so that a short head does not keep a long array alive.
-                self._chunks.append(Spans(starts[:kept].copy(), ends[:kept].copy()))
+                self._chunks.append(_Chunk(Spans(starts[:kept], ends[:kept])))
         return joined(taken[::-1])

@@ -5,8 +5,7 @@ The three records come in any order, except that a heartbeat follows the ranges 
 
 import re
 from itertools import pairwise
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,10 @@ from gpucollect.collector.aggregator.arrays import (
     groups,
     joined_columns,
     last_positions,
+    rows_at,
     run_starts,
 )
-from gpucollect.collector.aggregator.calls import Calls, RecentCalls, Uint32s
+from gpucollect.collector.aggregator.calls import Calls, Origins, Uint32s, recent_origins
 from gpucollect.collector.aggregator.recent import RecentRows
 from gpucollect.collector.aggregator.valid_rows import TimedRows
 from gpucollect.collector.records import Int64s, Rows
@@ -53,9 +53,6 @@ class _Work(NamedTuple):
     devices: NDArray[np.uint16]
     beats: NDArray[np.int32]
 
-    def at(self, where: slice | NDArray[Any]) -> "_Work":
-        return _Work._make([column[where] for column in self])
-
 
 _NO_WORK = _Work._make(np.empty(0, code) for code in ("u4", "i8", "u2", "i4"))
 
@@ -64,7 +61,7 @@ class RangeJoin:
     """Of one stream. Until its first range it keeps nothing beyond the next heartbeat."""
 
     def __init__(self) -> None:
-        self._calls = RecentCalls(attrgetter("correlations"), MAX_CALLS)
+        self._calls = recent_origins(MAX_CALLS)
         self._ranges = RecentRows(_RANGE, MAX_RANGES)
         self._has_ranges = False
         self._new_calls: list[Calls] = []
@@ -107,11 +104,13 @@ class RangeJoin:
         self._waiting = _NO_WORK
         if launches.min() < 0:
             is_found = launches >= 0
-            self._keep_waiting(work.at((~is_found).nonzero()[0]), is_last)
-            work, launches = work.at(is_found), launches[is_found]
+            self._keep_waiting(rows_at(work, (~is_found).nonzero()[0]), is_last)
+            work, launches = rows_at(work, is_found), launches[is_found]
         if not len(launches):
             return None
-        return self._join_launches(work, calls.threads.take(launches), calls.middles_ns(launches))
+        return self._join_launches(
+            work, calls.threads.take(launches), calls.times_ns.take(launches)
+        )
 
     def take_unjoined(self) -> int:
         """How much work was given up on since the last call, its ranges unknown."""
@@ -127,9 +126,9 @@ class RangeJoin:
             return self._waiting
         self._calls.trim()
         for calls in new_calls:
-            self._calls.add(calls)
+            self._calls.add(Origins.of(calls))
         parts = [self._waiting, *(self._work_of(*each) for each in new_work)]
-        return _Work._make(joined_columns(parts))
+        return joined_columns(parts)
 
     def _work_of(self, device: int, timed: TimedRows) -> _Work:
         devices = np.full(len(timed.rows), device, np.uint16)
@@ -137,9 +136,9 @@ class RangeJoin:
         return _Work(timed.rows["correlation"], timed.durations_ns, devices, beats)
 
     def _keep_waiting(self, work: _Work, is_last: bool) -> None:
-        work = work.at(work.correlations.astype(np.int64) > self._last_before_ranges)
-        hopeful = work.at(work.beats > self._beat - (0 if is_last else MAX_WAITING_BEATS))
-        self._waiting = hopeful.at(slice(-MAX_WAITING, None))
+        work = rows_at(work, work.correlations.astype(np.int64) > self._last_before_ranges)
+        hopeful = rows_at(work, work.beats > self._beat - (0 if is_last else MAX_WAITING_BEATS))
+        self._waiting = rows_at(hopeful, slice(-MAX_WAITING, None))
         self._unjoined += len(work.beats) - len(self._waiting.beats)
 
     def _join_launches(self, work: _Work, threads: Uint32s, times_ns: Int64s) -> Joined:

@@ -2,11 +2,12 @@
 
 from collections import deque
 from itertools import takewhile
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import joined_rows
+from gpucollect.collector.aggregator.arrays import Columns, joined_columns, joined_rows, rows_at
 from gpucollect.collector.records import Rows
 
 Item = TypeVar("Item")
@@ -75,3 +76,24 @@ class RecentRows(Recent[Rows]):
     def around(self, low: int, high: int) -> Rows:
         """Every row with a key in this interval, among others, oldest first."""
         return joined_rows(self._overlapping(low, high), self._layout)
+
+
+class RecentColumns(Recent[Columns]):
+    """`key` names the column that they are looked up by."""
+
+    def __init__(self, empty: Columns, key: str, max_rows: int) -> None:
+        super().__init__(max_rows)
+        self._empty = empty
+        self._key = attrgetter(key)
+
+    def add(self, table: Columns) -> None:
+        if len(keys := self._key(table)):
+            self._append(table, len(keys), int(keys.min()), int(keys.max()))
+
+    def around(self, low: int, high: int) -> Columns:
+        """Every row with a key in this interval, among others, oldest first."""
+        parts = self._overlapping(low, high)
+        if not parts:
+            return self._empty
+        first = (self._key(parts[0]) >= low).argmax()
+        return joined_columns([rows_at(parts[0], slice(first, None)), *parts[1:]])

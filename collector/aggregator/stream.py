@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import groups, sums_by_id
+from gpucollect.collector.aggregator.arrays import groups, rows_at, sums_by_id
 from gpucollect.collector.aggregator.calls import Calls
 from gpucollect.collector.aggregator.collectives.rows import op_of
 from gpucollect.collector.aggregator.collectives.view import StreamCollectives
@@ -221,7 +221,7 @@ class Stream:
             if self.process.imported and starts_no_work(name):
                 idle_ids.append(name_id)
         if idle_ids:
-            calls = calls.at(np.isin(calls.names, idle_ids, invert=True))
+            calls = rows_at(calls, np.isin(calls.names, idle_ids, invert=True))
         self._range_join.add_calls(calls)
 
     def _book_ranges(self, timed: TimedRows) -> None:

@@ -81,9 +81,11 @@ def _group(text: str) -> int:
 def serve(listen: Endpoint | None, retention_s: float, **values: Any) -> None:
     """Run a standing daemon for every job on this node."""
     from gpucollect.collector.daemon import Upkeep
+    from gpucollect.collector.heap import keep_heap
     from gpucollect.collector.sources.nvml.sampler import Sampler
     from gpucollect.service import Service, Tolerance
 
+    keep_heap()
     sharing = _take_sharing(values)
     outputs = options.outputs_from(values)
     if sharing.is_open and listen is None:

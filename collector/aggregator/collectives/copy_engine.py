@@ -1,13 +1,12 @@
 """Finds the copies that a copy-engine collective made: those its thread asked for meanwhile."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from gpucollect.collector.aggregator.arrays import groups, last_positions
-from gpucollect.collector.aggregator.calls import Calls, RecentCalls
+from gpucollect.collector.aggregator.calls import Calls, Origins, recent_origins
 from gpucollect.collector.aggregator.recent import RecentRows
 from gpucollect.collector.records import COLLECTIVE, MEMCPY, Int64s, Rows
 
@@ -31,13 +30,13 @@ class CopyEngineJoin:
     """Each copy comes out exactly once, so its bytes can never enter the matrix twice."""
 
     def __init__(self) -> None:
-        self._calls = RecentCalls(attrgetter("correlations"), _MAX_CALLS)
+        self._calls = recent_origins(_MAX_CALLS)
         self._collectives = RecentRows(COLLECTIVE, _MAX_COLLECTIVES)
         self._waiting: Rows = np.empty(0, MEMCPY)
         self._ages: Int64s = np.empty(0, np.int64)
 
     def add_calls(self, calls: Calls) -> None:
-        self._calls.add(calls)
+        self._calls.add(Origins.of(calls))
         self._calls.trim()
 
     def add_collectives(self, rows: Rows) -> None:
@@ -69,7 +68,7 @@ class CopyEngineJoin:
         has_call = positions >= 0
         if not has_call.any():
             return has_call, communicators, ops
-        times_ns, threads = calls.middles_ns(positions), calls.threads[positions]
+        times_ns, threads = calls.times_ns[positions], calls.threads[positions]
         spans = self._collectives.around(int(times_ns.min()), int(times_ns.max()))
         for (thread,), where in groups(spans["thread"]):
             own = spans.take(where[spans["start_ns"][where].argsort(kind="stable")])

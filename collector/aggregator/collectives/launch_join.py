@@ -4,14 +4,20 @@ Calls, launches and kernels come in any order, except that one thread's launches
 """
 
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import groups, grown, is_sorted, joined_rows, selected
-from gpucollect.collector.aggregator.calls import Calls, RecentCalls
+from gpucollect.collector.aggregator.arrays import (
+    groups,
+    grown,
+    is_sorted,
+    joined_rows,
+    rows_at,
+    selected,
+)
+from gpucollect.collector.aggregator.calls import Calls, recent_calls
 from gpucollect.collector.messages import Name
 from gpucollect.collector.records import COLLECTIVE, MAX_TIME_NS, Int64s, Rows
 
@@ -59,7 +65,7 @@ class LaunchJoin:
     """Of one stream. Where the join is not certain, there is none."""
 
     def __init__(self) -> None:
-        self._api_calls = RecentCalls(attrgetter("starts"), _KEPT_API_CALLS)
+        self._api_calls = recent_calls("starts", _KEPT_API_CALLS)
         self._is_launch = np.zeros(1, bool)
         self._for_launch = _Waiting()
         self._for_kernel = _Waiting()
@@ -115,7 +121,7 @@ class LaunchJoin:
         rows, beats = self._for_launch.rows.copy(), self._for_launch.beats
         calls = self._api_calls.around(int(rows["start_ns"].min()) - MAX_GAP_NS, MAX_TIME_NS)
         if not is_sorted(calls.starts):
-            calls = calls.at(calls.starts.argsort(kind="stable"))
+            calls = rows_at(calls, calls.starts.argsort(kind="stable"))
         is_launch = self._is_launch.take(calls.names, mode="clip")
         is_decided = (beats <= self._beat - _BEATS_FOR_LAUNCH) | is_last
         for (thread,), where in groups(rows["thread"]):

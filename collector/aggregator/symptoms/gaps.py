@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.arrays import last_positions, sums_by_id
+from gpucollect.collector.aggregator.arrays import last_positions, rows_at, sums_by_id
 from gpucollect.collector.aggregator.calls import Calls, Uint32s
 from gpucollect.collector.aggregator.intervals import Spans
 from gpucollect.collector.aggregator.symptoms.history import Tally
@@ -64,13 +64,13 @@ def attribute(gaps: Gaps, calls: Calls, names: Mapping[int, str]) -> Tally:
     away_ns = launched_ns - starts
     is_input = away_ns >= MIN_STALL_NS
     long = is_input.nonzero()[0]
-    allocations = calls.at((roles & _Role.ALLOCATES.value > 0).nonzero()[0])
+    allocations = rows_at(calls, (roles & _Role.ALLOCATES.value > 0).nonzero()[0])
     is_input[long] = _ends_in_upload(ends[long], gaps.uploads) & (
         _time_in(allocations, starts[long], launched_ns[long]) < away_ns[long] / 2
     )
     _add(tally, Wait.INPUT, "", away_ns[is_input])
     blocking = (roles & _Role.BLOCKS.value > 0).nonzero()[0]
-    blocked_ns, blockers = _blocked(calls.at(blocking), starts, launched_ns)
+    blocked_ns, blockers = _blocked(rows_at(calls, blocking), starts, launched_ns)
     is_sync = ~is_input & (blocked_ns >= MIN_BLOCKED_NS)
     # A host that had not waited would have been ahead by no more than it waited.
     lost_ns = np.minimum(lengths_ns, blocked_ns)[is_sync]

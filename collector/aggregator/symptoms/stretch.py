@@ -1,12 +1,14 @@
 """Looks closely at a few seconds of one GPU's work."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from gpucollect.collector.aggregator.arrays import joined_columns
-from gpucollect.collector.aggregator.calls import RecentCalls, Uint32s
+from gpucollect.collector.aggregator.calls import Calls, Uint32s
 from gpucollect.collector.aggregator.intervals import Spans, joined, union
+from gpucollect.collector.aggregator.recent import RecentColumns
 from gpucollect.collector.aggregator.shapes import ShapeTable
 from gpucollect.collector.aggregator.steps.breakdown import break_down
 from gpucollect.collector.aggregator.steps.inferred import Chunk, merged
@@ -21,6 +23,14 @@ from gpucollect.collector.records import MAX_TIME_NS, Int64s
 _CALLS_BEFORE_NS = 1_000_000
 
 
+class _Work(NamedTuple):
+    """Kernels, copies or memsets."""
+
+    starts: Int64s
+    ends: Int64s
+    correlations: Uint32s
+
+
 @dataclass
 class Stretch:
     """`after_ns` is when the work before it ended. One that is skipped only counts its rows."""
@@ -29,8 +39,7 @@ class Stretch:
     is_first: bool = False
     is_skipped: bool = False
     kernels: list[Chunk] = field(default_factory=list)
-    work: list[tuple[Int64s, Int64s, Uint32s]] = field(default_factory=list)
-    """Starts, ends and correlations of its kernels, copies and memsets."""
+    work: list[_Work] = field(default_factory=list)
     rows: int = 0
     end_ns: int = 0
 
@@ -38,7 +47,7 @@ class Stretch:
         self.rows += len(timed.rows)
         self.end_ns = max(self.end_ns, int(timed.spans.ends.max()))
         if not self.is_skipped:
-            self.work.append((*timed.spans, timed.rows["correlation"].copy()))
+            self.work.append(_Work(*timed.spans, timed.rows["correlation"].copy()))
 
     def first_call_ns(self) -> int:
         """Calls that ended earlier can be the cause of no gap that will be examined."""
@@ -48,7 +57,7 @@ class Stretch:
 
 def examine(
     stretch: Stretch,
-    calls: RecentCalls,
+    calls: RecentColumns[Calls],
     shapes: ShapeTable,
     sparse: SparseShapes,
     steps: StepSums,

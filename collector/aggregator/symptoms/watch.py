@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from functools import partial
-from operator import attrgetter
 
 import numpy as np
 
-from gpucollect.collector.aggregator.calls import Calls, RecentCalls
+from gpucollect.collector.aggregator.calls import Calls, recent_calls
 from gpucollect.collector.aggregator.intervals import NO_SPANS, Spans
 from gpucollect.collector.aggregator.ledger import Ledger
+from gpucollect.collector.aggregator.recent import RecentColumns
 from gpucollect.collector.aggregator.runs import WorkSums
 from gpucollect.collector.aggregator.shapes import ShapeTable
 from gpucollect.collector.aggregator.steps.inferred import Chunk, InferredSteps, merged
@@ -78,7 +78,7 @@ class _LaneWatch:
     def is_full(self) -> bool:
         return self.stretch.rows >= MAX_STRETCH_ROWS or len(self.stretch.work) >= _MAX_PARTS
 
-    def close(self, calls: RecentCalls, is_last: bool = False) -> None:
+    def close(self, calls: RecentColumns[Calls], is_last: bool = False) -> None:
         """Whether a stretch is examined depends on those before it, never on what it holds."""
         stretch, age_ns, self._age_ns = self.stretch, self._age_ns, 0
         if not stretch.rows:
@@ -106,7 +106,7 @@ class Watch:
         self._is_file = is_file
         self._lanes: dict[WorkSums, _LaneWatch] = {}
         self._marked = MarkedSteps()
-        self._calls = RecentCalls(attrgetter("ends"), 2 * MAX_STRETCH_ROWS)
+        self._calls = recent_calls("ends", 2 * MAX_STRETCH_ROWS)
         self._range_rows = 0
         self._round_ns: int | None = None
         self._losses = 0
