@@ -1,16 +1,54 @@
 """The report: an immutable picture of what was collected, which every output reads."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from enum import StrEnum
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from gpucollect.collector.findings.finding import Finding
+from gpucollect.collector.gpu_report import GpuReport, LinkPair, LinkReport
+from gpucollect.collector.matrix_report import Cell, DetailedCell
 from gpucollect.collector.nccl.totals import Bandwidth, CallSum, Collectives, merged_bandwidths
+from gpucollect.collector.process_report import (
+    CallTotal,
+    CopyTotal,
+    Health,
+    KernelTotal,
+    ProcessReport,
+    RangeSum,
+    RangeTotal,
+    State,
+    Times,
+    Volume,
+    Work,
+)
 from gpucollect.collector.report_dict import as_dict
-from gpucollect.collector.step_report import Steps
 from gpucollect.collector.zero_copy import CounterTotal, zero_copy_table
+
+__all__ = [
+    "DIRECTIONS",
+    "MIGRATION_DIRECTIONS",
+    "USUAL_COLLECTIVES",
+    "CallTotal",
+    "Cell",
+    "CopyTotal",
+    "DetailedCell",
+    "GpuReport",
+    "Health",
+    "KernelTotal",
+    "LinkPair",
+    "LinkReport",
+    "ProcessReport",
+    "RangeSum",
+    "RangeTotal",
+    "Report",
+    "RunReport",
+    "State",
+    "Times",
+    "Totals",
+    "Volume",
+    "Work",
+]
 
 USUAL_COLLECTIVES = (
     "all_reduce",
@@ -24,234 +62,6 @@ USUAL_COLLECTIVES = (
 )
 DIRECTIONS = ("h2d", "d2h", "d2d", "p2p", "h2h")
 MIGRATION_DIRECTIONS = ("h2d", "d2h", "d2d")
-
-
-class State(StrEnum):
-    """What became of a process."""
-
-    RUNNING = "running"
-    FINISHED = "finished"
-    LOST = "lost"
-
-
-@dataclass(frozen=True)
-class Times:
-    """Where one process's time on one GPU went. From busy to overlap, each is a union."""
-
-    span_ns: int
-    observed_ns: int
-    busy_ns: int
-    compute_ns: int
-    comm_ns: int
-    overlap_ns: int
-    paused_ns: int = 0
-
-    @property
-    def whole_ns(self) -> int:
-        """What the others are shares of. A span with pauses in it holds time that nobody saw."""
-        return self.observed_ns if self.paused_ns else self.span_ns
-
-    @property
-    def idle_ns(self) -> int:
-        return max(0, self.whole_ns - self.busy_ns)
-
-
-@dataclass(frozen=True)
-class KernelTotal:
-    """The launches of one kernel. The last three are time-weighted estimates."""
-
-    name: str
-    count: int
-    total_ns: int
-    occupancy: float | None = None
-    blocks_per_sm: float | None = None
-    warps_per_sm: float | None = None
-    is_communication: bool = False
-
-
-@dataclass(frozen=True)
-class Volume:
-    """`bytes` holds the sizes that are known; `unsized` counts the records without one."""
-
-    count: int = 0
-    bytes: int = 0
-    unsized: int = 0
-    total_ns: int = 0
-
-    def __add__(self, other: "Volume") -> "Volume":
-        return Volume(
-            self.count + other.count,
-            self.bytes + other.bytes,
-            self.unsized + other.unsized,
-            self.total_ns + other.total_ns,
-        )
-
-
-@dataclass(frozen=True)
-class CopyTotal:
-    direction: str
-    host_memory: str
-    volume: Volume
-
-
-@dataclass(frozen=True)
-class CallTotal:
-    name: str
-    count: int
-    total_ns: int
-
-
-@dataclass(frozen=True)
-class RangeSum:
-    """A count and a time under the name of an NVTX range."""
-
-    name: str
-    count: int
-    total_ns: int
-
-
-@dataclass(frozen=True)
-class RangeTotal:
-    """The ranges of one name that closed, and the GPU work launched inside any of that name."""
-
-    name: str
-    count: int
-    host_ns: int
-    operations: int
-    gpu_ns: int
-
-
-@dataclass(frozen=True)
-class Work:
-    """What one process ran on one GPU. `kernels` is capped, and ends with `other`."""
-
-    times: Times
-    kernels: tuple[KernelTotal, ...]
-    copies: tuple[CopyTotal, ...]
-    memsets: Volume
-    queued_ns: int | None
-    migrations: Mapping[str, Volume] | None = None
-    """Of unified memory, by direction. None where they were not traced."""
-    ranges: tuple[RangeSum, ...] = ()
-    """The kernels, copies and memsets that were launched inside each range."""
-    steps: Steps | None = None
-
-
-@dataclass(frozen=True)
-class Health:
-    """How far the figures of a process can be trusted."""
-
-    source: str
-    state: State
-    down: str
-    records: Mapping[str, int]
-    lost: Mapping[str, int]
-    invalid: int
-    late: int
-    unknown_losses: int
-    cpu_ns: int | None
-    traces_migrations: bool = False
-    unjoined: int = 0
-    """Work that may be missing from its ranges, because its launch call or they were not found."""
-    restarts: int = 0
-    """How often a new process has taken over these labels."""
-
-
-@dataclass(frozen=True)
-class ProcessReport:
-    """One set of process labels. A process's calls and health stand with its first GPU."""
-
-    run: str
-    node: str
-    rank: int | None
-    process: int
-    gpu: int | None
-    work: Work | None
-    calls: tuple[CallTotal, ...]
-    health: Health | None
-    ranges: tuple[RangeSum, ...] = ()
-    """The ranges that closed, and the host time inside them."""
-    collectives: Collectives | None = None
-    is_live: bool = False
-
-
-@dataclass(frozen=True)
-class Cell:
-    """Traffic from one place to another."""
-
-    run: str
-    src: str
-    dst: str
-    src_rank: int | None
-    dst_rank: int | None
-    mechanism: str
-    evidence: str
-    count: int
-    bytes: int
-    unsized: int
-
-
-@dataclass(frozen=True)
-class DetailedCell(Cell):
-    """The part of a cell that one operation of one communicator sent. Copies have neither."""
-
-    communicator: str | None = None
-    op: str | None = None
-
-
-@dataclass(frozen=True)
-class LinkReport:
-    """One NVLink. Bytes are by `tx` and `rx`, since sampling began."""
-
-    link: int
-    peer: str
-    up: bool | None
-    bytes: Mapping[str, int]
-    errors: Mapping[str, int]
-
-
-@dataclass(frozen=True)
-class GpuReport:
-    """One GPU. A figure that NVML did not give has no key."""
-
-    node: str
-    gpu: int
-    uuid: str
-    model: str
-    sampling: bool = False
-    readings: Mapping[str, int] = field(default_factory=dict)
-    throttled: Mapping[str, bool] = field(default_factory=dict)
-    throttled_ns: Mapping[str, int] = field(default_factory=dict)
-    energy_mj: int | None = None
-    ecc_errors: Mapping[str, int] = field(default_factory=dict)
-    xid_errors: Mapping[int, int] = field(default_factory=dict)
-    sysmem_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """By source, then by direction."""
-    links: tuple[LinkReport, ...] = ()
-    attributed_bytes: Mapping[str, int] = field(default_factory=dict)
-    """What the matrix says that it sent over its links, by their peer, with NCCL's framing."""
-
-    @property
-    def nvlink_tx_bytes(self) -> int | None:
-        counts = [link.bytes["tx"] for link in self.links if "tx" in link.bytes]
-        return sum(counts) if counts else None
-
-    @property
-    def explained(self) -> float | None:
-        """The share of NVLink's own count that the matrix accounts for. An estimate can pass 1."""
-        counted = self.nvlink_tx_bytes
-        return sum(self.attributed_bytes.values()) / counted if counted else None
-
-
-@dataclass(frozen=True)
-class LinkPair:
-    """What the links that join two GPUs directly counted, at the sender."""
-
-    src: str
-    dst: str
-    links: int
-    bytes: int
-    attributed_bytes: int
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from gpucollect.collector.report import GpuReport
+from gpucollect.collector.gpu_report import GpuReport
 
 _NVLINK = {"rx": "nvlink_user_data_received", "tx": "nvlink_user_data_transmitted"}
 _SYSMEM = {"rx": "sysmem_read_bytes", "tx": "sysmem_write_bytes"}
@@ -30,7 +28,7 @@ class CounterTotal:
 
 
 def zero_copy_table(
-    counters: Iterable[CounterTotal], gpus: Iterable["GpuReport"]
+    counters: Iterable[CounterTotal], gpus: Iterable[GpuReport]
 ) -> list[CounterTotal]:
     """One row for each GPU and counter that was measured."""
     rows = [each for each in counters if each.counter in COUNTERS]
@@ -40,7 +38,7 @@ def zero_copy_table(
     return sorted(rows, key=lambda each: (each.node or "", each.gpu, COUNTERS.index(each.counter)))
 
 
-def _link_rows(gpu: "GpuReport") -> Iterator[CounterTotal]:
+def _link_rows(gpu: GpuReport) -> Iterator[CounterTotal]:
     node = gpu.node or None
     for direction, counter in _NVLINK.items():
         if sizes := [link.bytes[direction] for link in gpu.links if direction in link.bytes]:

@@ -1,0 +1,59 @@
+"""One GPU's readings and links, as the report holds them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LinkReport:
+    """One NVLink. Bytes are by `tx` and `rx`, since sampling began."""
+
+    link: int
+    peer: str
+    up: bool | None
+    bytes: Mapping[str, int]
+    errors: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class GpuReport:
+    """One GPU. A figure that NVML did not give has no key."""
+
+    node: str
+    gpu: int
+    uuid: str
+    model: str
+    sampling: bool = False
+    readings: Mapping[str, int] = field(default_factory=dict)
+    throttled: Mapping[str, bool] = field(default_factory=dict)
+    throttled_ns: Mapping[str, int] = field(default_factory=dict)
+    energy_mj: int | None = None
+    ecc_errors: Mapping[str, int] = field(default_factory=dict)
+    xid_errors: Mapping[int, int] = field(default_factory=dict)
+    sysmem_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """By source, then by direction."""
+    links: tuple[LinkReport, ...] = ()
+    attributed_bytes: Mapping[str, int] = field(default_factory=dict)
+    """What the matrix says that it sent over its links, by their peer, with NCCL's framing."""
+
+    @property
+    def nvlink_tx_bytes(self) -> int | None:
+        counts = [link.bytes["tx"] for link in self.links if "tx" in link.bytes]
+        return sum(counts) if counts else None
+
+    @property
+    def explained(self) -> float | None:
+        """The share of NVLink's own count that the matrix accounts for. An estimate can pass 1."""
+        counted = self.nvlink_tx_bytes
+        return sum(self.attributed_bytes.values()) / counted if counted else None
+
+
+@dataclass(frozen=True)
+class LinkPair:
+    """What the links that join two GPUs directly counted, at the sender."""
+
+    src: str
+    dst: str
+    links: int
+    bytes: int
+    attributed_bytes: int
