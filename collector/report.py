@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpucollect.collector.findings.finding import Finding
+from gpucollect.collector.gpu_names import gpu_label, gpu_name
 from gpucollect.collector.gpu_report import GpuReport, LinkPair, LinkReport
 from gpucollect.collector.matrix_report import Cell, DetailedCell
 from gpucollect.collector.nccl.totals import Bandwidth, CallSum, Collectives, merged_bandwidths
@@ -123,9 +124,7 @@ class Report:
         return bool(self.matrix) or any(each.count for each in (self.collectives() or {}).values())
 
     def gpu_label(self, node: str, number: int | None) -> str:
-        if number is None:
-            return ""
-        return f"{node}/{number}" if self.spans_nodes and node else str(number)
+        return "" if number is None else gpu_label(node, number, self.spans_nodes)
 
     def copies(self) -> list[CopyTotal]:
         """Explicit copies of all processes, by direction and host memory."""
@@ -174,7 +173,7 @@ class Report:
         """A measured matrix of its own, which is never added to the other."""
         pairs = []
         for gpu in self.gpus:
-            name = f"{gpu.node}/" * bool(self.spans_nodes and gpu.node) + f"gpu{gpu.gpu}"
+            name = gpu_name(gpu.node, gpu.gpu, self.spans_nodes)
             counted = [link for link in gpu.links if "tx" in link.bytes and "gpu" in link.peer]
             for peer, links in Counter(link.peer for link in counted).items():
                 sent = sum(link.bytes["tx"] for link in counted if link.peer == peer)

@@ -14,6 +14,7 @@ from gpucollect.collector.aggregator.matrix import CellKey
 from gpucollect.collector.aggregator.runs import Account, Run
 from gpucollect.collector.aggregator.samples import GpuSamples
 from gpucollect.collector.aggregator.symptoms.gather import findings_of
+from gpucollect.collector.gpu_names import gpu_name
 from gpucollect.collector.report import (
     Cell,
     DetailedCell,
@@ -204,8 +205,7 @@ def _spans_nodes(gpus: GpuDirectory) -> bool:
 def _place_name(place: Gpu | str, spans_nodes: bool) -> str:
     if isinstance(place, str):
         return place
-    prefix = f"{place.node}/" if spans_nodes and place.node else ""
-    return f"{prefix}gpu{place.number}"
+    return gpu_name(place.node, place.number, spans_nodes)
 
 
 def _place_order(place: Gpu | str) -> tuple[int, str, int]:

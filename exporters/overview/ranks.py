@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpucollect.collector import gpu_names
 from gpucollect.collector.report import ProcessReport, Report, State, Times
 from gpucollect.collector.step_report import Steps
 from gpucollect.collector.text import printable
@@ -30,7 +31,7 @@ def ranks_of(report: Report) -> list[ProcessReport]:
 
 
 def gpu_name(report: Report, node: str, number: int) -> str:
-    return printable(f"{node}/" * bool(report.spans_nodes and node)) + f"gpu{number}"
+    return printable(gpu_names.gpu_name(node, number, report.spans_nodes))
 
 
 def rank_rows(report: Report, ranks: Sequence[ProcessReport], recent: Recent) -> Iterator[RankRow]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
+from gpucollect.collector.gpu_names import gpu_label
 from gpucollect.collector.text import printable
 from gpucollect.collector.units import UNKNOWN, size
 from gpucollect.exporters.matrix.traffic import Context, ZeroCopyRow
@@ -43,7 +44,7 @@ def zero_copy_parts(context: Context) -> Iterator[Text | Table]:
 
 
 def _row(row: ZeroCopyRow, spans_nodes: bool) -> tuple[str, ...]:
-    gpu = f"{row.node}/{row.gpu}" if spans_nodes and row.node else str(row.gpu)
+    gpu = gpu_label(row.node, row.gpu, spans_nodes)
     mark = "~" if row.source in _ESTIMATES else ""
     launches = UNKNOWN if row.launches is None else f"{row.launches:,}"
     return gpu, row.counter, mark + size(row.bytes), launches, row.source
