@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpucollect.collector.limits import HANG_AFTER_S as HANG_AFTER_S
 from gpucollect.exporters.access import Token
 from gpucollect.exporters.address import Address
 
-HANG_AFTER_S = 60.0
 FLIGHT_BYTES = 64 << 20
 
 

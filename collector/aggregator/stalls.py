@@ -8,8 +8,9 @@ from typing import NamedTuple
 from gpucollect.collector.aggregator.collectives.roster import Member
 from gpucollect.collector.aggregator.runs import Account, Run
 from gpucollect.collector.findings.stall import Laggard, Party, Stall, Waiter
+from gpucollect.collector.limits import HANG_AFTER_S
 
-DEFAULT_HANG_AFTER_NS = 60 * 10**9
+DEFAULT_HANG_AFTER_NS = round(HANG_AFTER_S * 10**9)
 
 Seats = dict[Member, Account]
 
