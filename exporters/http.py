@@ -2,19 +2,16 @@
 
 import base64
 import hmac
-import ssl
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from http import HTTPStatus
-from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from gpucollect.collector.daemon import Daemon
-from gpucollect.collector.errors import GpucollectError, os_reason
 from gpucollect.exporters.access import TOKEN_VARIABLE
-from gpucollect.exporters.address import Address
 from gpucollect.exporters.http_connections import Bounds, Server
+from gpucollect.exporters.http_port import HttpPort
 from gpucollect.exporters.routes import ROUTES, Request, Response, json_response
 
 # Reports take the daemon's lock, and more of them at once would only starve intake.
@@ -28,30 +25,22 @@ _CHALLENGES = (
 
 
 class HttpServer:
-    """Listens from construction until `close`. `address` has the port that it really got."""
+    """Answers on the port from construction, and closes it at `close`."""
 
     def __init__(
         self,
-        address: Address,
+        port: HttpPort,
         daemon: Daemon,
         scrape: Callable[[], bytes],
-        token: str | None = None,
-        tls: ssl.SSLContext | None = None,
         bounds: Bounds | None = None,
     ) -> None:
-        self.scheme = "http" if tls is None else "https"
+        self.address = port.address
         self._daemon = daemon
         self._scrape = scrape
         self._overview_json: Callable[[str], bytes] | None = None
-        self._token = token
+        self._token = port.token
         self._turns = threading.Semaphore(_ANSWERS_AT_ONCE)
-        try:
-            self._server = Server(address, self._respond, tls, bounds or Bounds())
-        except OSError as error:
-            raise GpucollectError(f"{address}: cannot listen: {os_reason(error)}") from error
-        except (UnicodeError, TypeError) as error:
-            raise GpucollectError(f"{address}: not a host name") from error
-        self.address = Address(address.host, self._server.server_address[1])
+        self._server = Server(port, self._respond, bounds or Bounds())
         threading.Thread(target=self._server.serve, name="gpucollect-http", daemon=True).start()
 
     def close(self) -> None:
@@ -85,20 +74,6 @@ class HttpServer:
             return route.answer(request)
         finally:
             self._turns.release()
-
-
-def server_tls(certificate: Path, key: Path | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    files = f"{certificate} and {key}" if key else str(certificate)
-    try:
-        # Without a password of ours, OpenSSL would ask the job's terminal for one.
-        context.load_cert_chain(certificate, key, password="")
-    except ssl.SSLError as error:
-        raise GpucollectError(f"{files}: not a PEM certificate with its plain key") from error
-    except OSError as error:
-        raise GpucollectError(f"{files}: cannot read: {os_reason(error)}") from error
-    return context
 
 
 def _offered(authorization: str) -> bytes:

@@ -4,7 +4,6 @@ import contextlib
 import io
 import socket
 import socketserver
-import ssl
 import sys
 import threading
 import time
@@ -14,7 +13,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from gpucollect.exporters.address import Address
+from gpucollect.exporters.http_port import HttpPort
 from gpucollect.exporters.routes import Response
 
 Respond = Callable[[str, str], Response]
@@ -45,21 +44,18 @@ class _Client:
 class Server(socketserver.ThreadingTCPServer):
     """Not `http.server`'s own, whose start can hang on a reverse lookup of the host."""
 
-    allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = 64
 
-    def __init__(
-        self, address: Address, respond: Respond, tls: ssl.SSLContext | None, bounds: Bounds
-    ) -> None:
+    def __init__(self, port: HttpPort, respond: Respond, bounds: Bounds) -> None:
         self.respond = respond
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self._tls = tls
+        self.socket = port.socket
+        self._tls = port.tls
         self._bounds = bounds
         self._clients: dict[socket.socket, _Client] = {}
         self._changed = threading.Condition()
         self._places = threading.Semaphore(bounds.connections)
-        super().__init__((address.host, address.port), _Handler)
+        # Past TCPServer's own, which would make another socket.
+        socketserver.BaseServer.__init__(self, port.socket.getsockname(), _Handler)
 
     def serve(self) -> None:
         self.serve_forever(_POLL_S)

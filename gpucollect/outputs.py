@@ -1,11 +1,14 @@
-"""Where a daemon's results go."""
+"""Where a daemon's results go, and what it costs if they cannot."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
+from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.limits import HANG_AFTER_S as HANG_AFTER_S
 from gpucollect.exporters.access import Token
 from gpucollect.exporters.address import Address
+from gpucollect.exporters.http_port import HttpPort, server_tls
 
 FLIGHT_BYTES = 64 << 20
 
@@ -25,3 +28,39 @@ class Outputs:
     token: Token = field(default_factory=Token)
     tls_cert: Path | None = None
     tls_key: Path | None = None
+
+
+class Tolerance(IntEnum):
+    """Which failures to start an output cost a notice, where the others raise."""
+
+    NONE = 0
+    TAKEN_PORT = 1
+    ANYTHING = 2
+
+    def bear(self, notify: Notify, error: GpucollectError, what: str = "it") -> None:
+        if self < Tolerance.ANYTHING:
+            raise error
+        notify(f"{error}; going on without {what}")
+
+
+def open_port(outputs: Outputs, notify: Notify, tolerance: Tolerance) -> HttpPort | None:
+    """A token or a certificate that cannot be read means no HTTP, never an open one."""
+    try:
+        token = outputs.token.read()
+        tls = server_tls(outputs.tls_cert, outputs.tls_key) if outputs.tls_cert else None
+    except GpucollectError as error:
+        tolerance.bear(notify, error, "HTTP")
+        return None
+    try:
+        return HttpPort(outputs.http, token, tls)
+    except GpucollectError as error:
+        if tolerance < Tolerance.TAKEN_PORT:
+            raise
+        refusal = error
+    try:
+        port = HttpPort(Address(outputs.http.host, 0), token, tls)
+    except GpucollectError:
+        tolerance.bear(notify, refusal)
+        return None
+    notify(f"{refusal}; using port {port.address.port} instead")
+    return port

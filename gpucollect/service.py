@@ -1,13 +1,11 @@
 """Starts a daemon together with its outputs, and stops them in the right order."""
 
 import os
-import socket
 import threading
 from contextlib import ExitStack
-from enum import IntEnum
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.capture.parts import numbered_names
@@ -20,20 +18,21 @@ from gpucollect.collector.folders import private_folder, user_folder
 from gpucollect.collector.listener import Listener
 from gpucollect.collector.report import Report
 from gpucollect.exporters.address import Address
-from gpucollect.exporters.http import HttpServer, server_tls
+from gpucollect.exporters.http import HttpServer
+from gpucollect.exporters.http_port import HttpPort
 from gpucollect.exporters.prometheus.scrape import Scraper
 from gpucollect.exporters.prometheus.textfile import Textfile
-from gpucollect.outputs import Outputs
+from gpucollect.outputs import Outputs, open_port
+from gpucollect.outputs import Tolerance as Tolerance
 
 _PRIVATE_FOLDER = 0o700
 
 
-class Tolerance(IntEnum):
-    """Which failures to start an output cost a notice, where the others raise."""
+class OpenSockets(NamedTuple):
+    """Those of a daemon that listened before it imported this. `port` is None if that failed."""
 
-    NONE = 0
-    TAKEN_PORT = 1
-    ANYTHING = 2
+    listener: Listener
+    port: HttpPort | None
 
 
 class Service:
@@ -49,16 +48,15 @@ class Service:
         notify: Notify,
         tolerance: Tolerance,
         *,
-        endpoint: Endpoint | Listener | None = None,
+        endpoint: Endpoint | OpenSockets | None = None,
         upkeep: Upkeep | None = None,
     ) -> None:
         self.keeps_capture = False
-        self.has_token = False
         self._outputs = outputs
         self._notify = notify
         self._tolerance = tolerance
+        self._tolerate = partial(tolerance.bear, notify)
         self._textfile: Textfile | None = None
-        self._http: HttpServer | None = None
         self._final_scrape = threading.Event()
         self._is_finished = False
         with ExitStack() as undo:
@@ -71,10 +69,14 @@ class Service:
             )
             flight = self._plan_flight(is_live=upkeep is not None)
             capture = self._open_capture(undo)
-            self.daemon = Daemon(endpoint, aggregator, notify, capture, upkeep, flight)
+            early = endpoint if isinstance(endpoint, OpenSockets) else None
+            intake = endpoint.listener if isinstance(endpoint, OpenSockets) else endpoint
+            self.daemon = Daemon(intake, aggregator, notify, capture, upkeep, flight)
             undo.callback(self.daemon.stop)
             self._scrape = Scraper(self.daemon, outputs.max_series)
-            self._start_http(undo)
+            self._port = early.port if early else open_port(outputs, notify, tolerance)
+            if self._port is not None:
+                undo.callback(HttpServer(self._port, self.daemon, self._scrape_over_http).close)
             self._start_textfile()
             self.keeps_capture = True
             self._cleanup = undo.pop_all()
@@ -87,22 +89,15 @@ class Service:
 
     @property
     def address(self) -> Address | None:
-        return self._http.address if self._http else None
+        return self._port.address if self._port else None
 
     @property
     def announcement(self) -> str | None:
-        """Where the metrics are, and how a Prometheus on another host gets to them."""
-        if self._http is None:
-            return None
-        address = self._http.address
-        if address.is_loopback:
-            hint = f"for a Prometheus on another host, add --http 0.0.0.0:{address.port}"
-        else:
-            everywhere = address.host in ("0.0.0.0", "::")
-            target = Address(socket.gethostname(), address.port) if everywhere else address
-            hint = f"a Prometheus on another host scrapes {target}"
-        root = f"{self._http.scheme}://{address}"
-        return f"metrics at {root}/metrics, and a live page at {root}/ ({hint})"
+        return self._port.announcement if self._port else None
+
+    @property
+    def has_token(self) -> bool:
+        return self._port is not None and self._port.token is not None
 
     def finish(self) -> Report:
         """Ends intake, and completes the capture and the textfile. HTTP goes on until `close`."""
@@ -161,32 +156,6 @@ class Service:
         if not self.keeps_capture:
             path.unlink(missing_ok=True)
 
-    def _start_http(self, undo: ExitStack) -> None:
-        """A token or a certificate that cannot be read means no HTTP, never an open one."""
-        outputs, wanted = self._outputs, self._outputs.http
-        try:
-            token = outputs.token.read()
-            tls = server_tls(outputs.tls_cert, outputs.tls_key) if outputs.tls_cert else None
-        except GpucollectError as error:
-            self._tolerate(error, "HTTP")
-            return
-        self.has_token = token is not None
-        listen = partial(
-            HttpServer, daemon=self.daemon, scrape=self._scrape_over_http, token=token, tls=tls
-        )
-        try:
-            self._http = listen(wanted)
-        except GpucollectError as error:
-            if self._tolerance < Tolerance.TAKEN_PORT:
-                raise
-            try:
-                self._http = listen(Address(wanted.host, 0))
-            except GpucollectError:
-                self._tolerate(error)
-                return
-            self._notify(f"{error}; using port {self._http.address.port} instead")
-        undo.callback(self._http.close)
-
     def _scrape_over_http(self) -> bytes:
         if self._is_finished:
             self._final_scrape.set()
@@ -199,11 +168,6 @@ class Service:
                 self._textfile = Textfile(self._outputs.textfile, self._scrape, self._notify)
         except GpucollectError as error:
             self._tolerate(error)
-
-    def _tolerate(self, error: GpucollectError, what: str = "it") -> None:
-        if self._tolerance < Tolerance.ANYTHING:
-            raise error
-        self._notify(f"{error}; going on without {what}")
 
 
 def _refuse_to_replace_recording(path: Path) -> None:

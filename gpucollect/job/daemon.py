@@ -13,7 +13,8 @@ from gpucollect.collector.errors import GpucollectError
 from gpucollect.collector.listener import Listener
 from gpucollect.job.control import Channel, Failed, Goodbye, Leave, Notice, Ready, Start
 from gpucollect.job.rendezvous import locked
-from gpucollect.service import Service, Tolerance
+from gpucollect.outputs import Tolerance, open_port
+from gpucollect.service import OpenSockets, Service
 
 _POLL_S = 0.1
 _WRAPPER_TIMEOUT_S = 2.0
@@ -39,8 +40,9 @@ class JobDaemon:
     def run(self, start: Start, early: Listener) -> None:
         tolerance = Tolerance.NONE if start.strict else Tolerance.ANYTHING
         try:
+            sockets = OpenSockets(early, open_port(start.outputs, self._notices.put, tolerance))
             service = Service(
-                start.outputs, self._notices.put, tolerance, endpoint=early, upkeep=Upkeep()
+                start.outputs, self._notices.put, tolerance, endpoint=sockets, upkeep=Upkeep()
             )
         except GpucollectError as error:
             self._fail(str(error))

@@ -17,6 +17,7 @@ from gpucollect.exporters.access import Remote, Token
 from gpucollect.exporters.address import Address
 from gpucollect.exporters.http import HttpServer
 from gpucollect.exporters.http_connections import Bounds
+from gpucollect.exporters.http_port import HttpPort
 from gpucollect.exporters.routes import ROUTES
 from gpucollect.outputs import Outputs
 from gpucollect.service import Service, Tolerance
@@ -40,7 +41,7 @@ def connect(server):
 
 def server(scrape=lambda: b"figures", stalled_s=lambda: 0, **bounds):
     daemon = SimpleNamespace(stalled_s=stalled_s)
-    return closing(HttpServer(Address(port=0), daemon, scrape, bounds=Bounds(**bounds)))
+    return closing(HttpServer(HttpPort(Address(port=0)), daemon, scrape, Bounds(**bounds)))
 
 
 @pytest.fixture
