@@ -1,36 +1,26 @@
-"""Follows the logs of a job's processes, and sends their rings and trees as a stream."""
+"""Follows the logs of a job's processes, for their rings and trees and for the user."""
 
-import os
 import shutil
 import tempfile
 import threading
-import time
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 from gpucollect.collector.endpoint import Endpoint
-from gpucollect.collector.errors import GpucollectError, Notify, os_reason
+from gpucollect.collector.errors import GpucollectError, Notify, os_reason, reason_of
 from gpucollect.collector.folders import user_folder
-from gpucollect.collector.messages import End, Header, Heartbeat, Message, Process, Topology
-from gpucollect.collector.sender import Sender
 from gpucollect.collector.sources.nccl_log.relay import Relay
 from gpucollect.collector.sources.nccl_log.settings import Wishes
 from gpucollect.collector.sources.nccl_log.tail import Tail, free_start
-from gpucollect.collector.sources.nccl_log.topologies import TopologyFinder
-from gpucollect.collector.stream_writer import StreamWriter
 
-SOURCE = "nccl_log"
 MAX_BACKLOG_BYTES = 64 << 20
 """Of one process's lines that wait for a reader of the user's log who has stalled."""
 
 _POLL_S = 0.1
-_HEARTBEAT_NS = 10**9
 _PATIENCE_S = 3.0
 _GOODBYE_S = 0.3
 _FREE_EVERY_BYTES = 1 << 20
-_TOPOLOGIES_PER_MESSAGE = 64
 
 
 class LogFollower:
@@ -50,15 +40,12 @@ class LogFollower:
         wishes = Wishes.of(base)
         self.variables = wishes.variables(self._folder)
         self._notify = notify
-        self._writer = StreamWriter(Process(SOURCE, run, pid=os.getpid()))
-        self._began_ns = time.monotonic_ns()
-        self._beat_ns: int | None = None
         self._searched = Tail(self._folder)
         self._relayed = Tail(self._folder)
         self._freed: dict[str, int] = {}
         self._stopping = threading.Event()
         self._threads = (
-            threading.Thread(target=self._search, args=(endpoint,), daemon=True),
+            threading.Thread(target=self._search, args=(endpoint, run), daemon=True),
             threading.Thread(target=self._relay, args=(Relay(wishes, notify),), daemon=True),
         )
         for thread in self._threads:
@@ -89,35 +76,29 @@ class LogFollower:
                 for name, block in self._relayed.blocks(is_last):
                     relay.pass_on(name, block)
 
-    def _search(self, endpoint: Endpoint) -> None:
-        finders: defaultdict[str, TopologyFinder] = defaultdict(TopologyFinder)
-        with closing(Sender(endpoint, self._notify)) as sender:
+    def _search(self, endpoint: Endpoint, run: str) -> None:
+        """The stream's imports are slow, so they wait until NCCL has begun a log."""
+        while not self._stopping.wait(_POLL_S) and not self._has_logs():
+            pass
+        try:
+            if self._has_logs():
+                self._follow(endpoint, run)
+        except Exception as error:  # A traceback from this thread would land in the job's stderr.
+            self._notify(f"{reason_of(error)}; NCCL's rings are assumed to be in rank order")
+
+    def _has_logs(self) -> bool:
+        return any(self._folder.glob("*"))
+
+    def _follow(self, endpoint: Endpoint, run: str) -> None:
+        from gpucollect.collector.sources.nccl_log.stream import TopologyStream
+
+        with closing(TopologyStream(endpoint, run, self._notify)) as stream:
             is_last = False
             while not is_last:
                 is_last = self._stopping.wait(_POLL_S)
-                blocks = self._searched.blocks(is_last)
-                self._send([each for name, b in blocks for each in finders[name].find(b)], sender)
+                stream.search(self._searched.blocks(is_last))
                 self._free_space()
-            if self._beat_ns is not None:
-                self._beat(sender, End.FINISHED)
-                sender.wait_until_booked(_GOODBYE_S)
-
-    def _send(self, topologies: list[Topology], sender: Sender) -> None:
-        """The stream begins with its first topology, so a job without NCCL has none."""
-        if topologies and self._beat_ns is None:
-            for message in self._writer.describe():
-                sender.offer(message)
-            self._beat(sender)
-        for first in range(0, len(topologies), _TOPOLOGIES_PER_MESSAGE):
-            portion = tuple(topologies[first : first + _TOPOLOGIES_PER_MESSAGE])
-            sender.offer(Message(Header(self._writer.stream, topologies=portion)))
-        if self._beat_ns is not None and time.monotonic_ns() - self._beat_ns >= _HEARTBEAT_NS:
-            self._beat(sender)
-
-    def _beat(self, sender: Sender, end: End | None = None) -> None:
-        self._beat_ns = time.monotonic_ns()
-        heartbeat = Heartbeat(self._beat_ns - self._began_ns)
-        sender.offer(self._writer.batch(time.time_ns(), {}, heartbeat, end))
+            stream.end(_GOODBYE_S)
 
     def _free_space(self) -> None:
         for name, searched in self._searched.offsets.items():
