@@ -4,8 +4,10 @@ import base64
 import hmac
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
+from importlib import import_module
 from urllib.parse import parse_qs, urlsplit
 
 from gpucollect.collector.daemon import Daemon
@@ -17,6 +19,7 @@ from gpucollect.exporters.routes import ROUTES, Request, Response, json_response
 # Reports take the daemon's lock, and more of them at once would only starve intake.
 _ANSWERS_AT_ONCE = 2
 _TURN_S = 10.0
+_LOAD_PAGE_AFTER_S = 1.0
 _CHALLENGES = (
     ("WWW-Authenticate", 'Bearer realm="gpucollect"'),
     # A browser can ask its user for a password, and not for a bearer token.
@@ -42,12 +45,18 @@ class HttpServer:
         self._turns = threading.Semaphore(_ANSWERS_AT_ONCE)
         self._server = Server(port, self._respond, bounds or Bounds())
         threading.Thread(target=self._server.serve, name="gpucollect-http", daemon=True).start()
+        self._page_loader = threading.Timer(_LOAD_PAGE_AFTER_S, _load_page)
+        self._page_loader.name = "gpucollect-page"
+        self._page_loader.daemon = True
+        self._page_loader.start()
 
     def close(self) -> None:
+        self._page_loader.cancel()
         self._server.stop()
+        self._page_loader.join()
 
     def _overview(self, window: str) -> bytes:
-        """Imported for the first viewer, since most daemons never have one."""
+        """A viewer can come before `_load_page`."""
         if self._overview_json is None:
             from gpucollect.exporters.overview.live import LiveOverview
 
@@ -74,6 +83,15 @@ class HttpServer:
             return route.answer(request)
         finally:
             self._turns.release()
+
+
+def _load_page() -> None:
+    """Not at the start, which a short job waits for, nor hours later, from an upgraded package."""
+    with suppress(Exception):  # It shows again at use.
+        from gpucollect.exporters.page.document import live_page
+
+        live_page()
+        import_module("gpucollect.exporters.overview.live")
 
 
 def _offered(authorization: str) -> bytes:

@@ -8,7 +8,6 @@ from http import HTTPStatus
 from gpucollect.collector.aggregator.matrix import MAX_WINDOW_S
 from gpucollect.collector.daemon import Daemon
 from gpucollect.exporters.matrix.selection import DETAILS, Selection
-from gpucollect.exporters.page import document
 from gpucollect.exporters.prometheus.exposition import CONTENT_TYPE
 
 UNREADY_AFTER_S = 5
@@ -45,6 +44,9 @@ def json_response(value: object, status: HTTPStatus = HTTPStatus.OK) -> Response
 
 
 def _page(_: Request) -> Response:
+    """Its imports are slow, and a daemon must not wait for them as it starts."""
+    from gpucollect.exporters.page import document
+
     return Response(document.live_page(), document.CONTENT_TYPE)
 
 
