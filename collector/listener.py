@@ -14,6 +14,7 @@ from gpucollect.collector.sharing.rules import Sharing
 
 _QUEUED_MESSAGES_PER_PEER = 32
 _QUEUED_EARLY = 1024
+_EARLY = ".early"
 _LATER = ".later"
 _TRIAL_MS = 5000
 _SAME_OWNER = -1
@@ -49,8 +50,9 @@ class Listener:
         self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
         try:
             if is_early:
-                self._bind_for_later(sharing.socket_mode)
-            self._socket.bind(str(endpoint))
+                self._bind_early(sharing.socket_mode)
+            else:
+                self._socket.bind(str(endpoint))
             if sharing.socket_group is not None:
                 os.chown(self._path, _SAME_OWNER, sharing.socket_group)
             self._path.chmod(sharing.socket_mode)
@@ -64,12 +66,19 @@ class Listener:
             with contextlib.suppress(OSError):
                 self._path.with_suffix(_LATER).replace(self._path)
 
-    def _bind_for_later(self, mode: int) -> None:
-        """A peer gets the limit that held at `bind`. Lowered for a live peer, it can stall it."""
-        later = self._path.with_suffix(_LATER)
-        self._socket.bind(str(Endpoint(later)))
-        later.chmod(mode)
-        self._socket.rcvhwm = _QUEUED_EARLY
+    def has_waiting(self) -> bool:
+        return bool(self._socket.poll(0))
+
+    def _bind_early(self, mode: int) -> None:
+        """A peer gets the limit that held at `bind`. Lowered for a live peer, it can stall it.
+
+        The path is taken over in one step, since a porch listens there until then.
+        """
+        for suffix, limit in ((_LATER, _QUEUED_MESSAGES_PER_PEER), (_EARLY, _QUEUED_EARLY)):
+            self._socket.rcvhwm = limit
+            self._socket.bind(str(Endpoint(self._path.with_suffix(suffix))))
+            self._path.with_suffix(suffix).chmod(mode)
+        self._path.with_suffix(_EARLY).replace(self._path)
 
     def receive(self, timeout_ms: int) -> Arrival | None:
         try:

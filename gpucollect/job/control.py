@@ -3,29 +3,17 @@
 They talk over a plain Unix socket beside ZeroMQ, because its end tells each that the other died.
 """
 
-import os
+import queue
 import socket
 import struct
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
-
-from gpucollect.outputs import Outputs
 
 if TYPE_CHECKING:
     from gpucollect.collector.report import Report
 
 _LENGTH = struct.Struct("<I")
-
-
-class Start(msgspec.Struct, tag=True):
-    """From the wrapper that starts the daemon."""
-
-    outputs: Outputs
-    strict: bool
-    place: Path | None
-    """Where the job's other wrappers call, if there can be any."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -38,6 +26,14 @@ class Failed(msgspec.Struct, tag=True):
 
 class Notice(msgspec.Struct, tag=True):
     text: str
+
+
+class JobEnded(msgspec.Struct, tag=True):
+    """From the wrapper that forked the daemon, if that is not ready yet."""
+
+
+class Unused(msgspec.Struct, tag=True):
+    """In place of `Ready`, after `JobEnded`: nothing was sent, and nothing is to be written."""
 
 
 class Leave(msgspec.Struct, tag=True):
@@ -61,7 +57,7 @@ class Goodbye(msgspec.Struct, tag=True):
         return None if self.packed is None else msgspec.msgpack.decode(self.packed, type=Report)
 
 
-Control = Start | Ready | Failed | Notice | Leave | Goodbye
+Control = Ready | Failed | Notice | JobEnded | Unused | Leave | Goodbye
 
 
 class Channel:
@@ -72,11 +68,15 @@ class Channel:
 
     def send(self, message: Control) -> None:
         """A peer that is gone shows at the next `receive`."""
-        data = msgspec.msgpack.encode(message, enc_hook=os.fsencode)
+        data = msgspec.msgpack.encode(message)
         try:
             self.connection.sendall(_LENGTH.pack(len(data)) + data)
         except OSError:
             return
+
+    def send_notices(self, notices: queue.SimpleQueue[str]) -> None:
+        while not notices.empty():
+            self.send(Notice(notices.get()))
 
     def receive(self) -> Control | None:
         """None once the peer is gone, or speaks another version."""
@@ -96,8 +96,4 @@ class Channel:
         return bytes(data)
 
 
-def _to_path(_: type, value: Any) -> Path:
-    return Path(os.fsdecode(value))
-
-
-_DECODER = msgspec.msgpack.Decoder(Control, dec_hook=_to_path)
+_DECODER = msgspec.msgpack.Decoder(Control)

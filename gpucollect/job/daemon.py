@@ -1,20 +1,15 @@
-"""The process that serves one job's wrappers on one node, until its last stream closes."""
+"""Serves one job's wrappers on one node, until its last stream closes."""
 
 import queue
 import select
 import shutil
-import socket
 import time
 from contextlib import closing
-from pathlib import Path
 
-from gpucollect.collector.daemon import SUMMARY_KERNELS, Upkeep
-from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.listener import Listener
-from gpucollect.job.control import Channel, Failed, Goodbye, Leave, Notice, Ready, Start
-from gpucollect.job.rendezvous import locked
-from gpucollect.outputs import Tolerance, open_port
-from gpucollect.service import OpenSockets, Service
+from gpucollect.collector.daemon import SUMMARY_KERNELS
+from gpucollect.job.control import Channel, Goodbye, JobEnded, Leave, Notice, Ready
+from gpucollect.job.rendezvous import Door
+from gpucollect.service import Service
 
 _POLL_S = 0.1
 _WRAPPER_TIMEOUT_S = 2.0
@@ -26,119 +21,94 @@ _ORPHAN_QUIET_S = 10.0
 
 
 class JobDaemon:
-    """`listener` is where the job's other wrappers call, if there can be any."""
+    """Notices go to the wrapper that has been there longest, which is `first` at the start."""
 
-    def __init__(self, first: Channel, listener: socket.socket | None, place: Path | None) -> None:
+    def __init__(
+        self, service: Service, first: Channel, door: Door, notices: queue.SimpleQueue[str]
+    ) -> None:
+        self._service = service
         self._wrappers = [first]
-        self._place = place
-        self._listener = listener
-        self._notices: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._door = door
+        self._notices = notices
         self._had_job = False
         self._messages = 0
         self._heard_at = time.monotonic()
 
-    def run(self, start: Start, early: Listener) -> None:
-        tolerance = Tolerance.NONE if start.strict else Tolerance.ANYTHING
-        try:
-            sockets = OpenSockets(early, open_port(start.outputs, self._notices.put, tolerance))
-            service = Service(
-                start.outputs, self._notices.put, tolerance, endpoint=sockets, upkeep=Upkeep()
-            )
-        except GpucollectError as error:
-            self._fail(str(error))
-            return
-        with service:
-            self._serve(service)
+    def run(self) -> None:
+        with self._service:
+            first = self._wrappers[0]
+            first.connection.settimeout(_WRAPPER_TIMEOUT_S)
+            first.send_notices(self._notices)
+            first.send(Ready(announcement=None))  # It had that when the port opened.
+            self._service.daemon.caught_up.wait(_SETTLE_S)
+            self._finish(*self._serve())
 
-    def _fail(self, reason: str) -> None:
-        while (late := self._close_door()) is not None:
-            self._wrappers.append(late)
-        for wrapper in self._wrappers:
-            wrapper.send(Failed(reason))
-
-    def _serve(self, service: Service) -> None:
-        ready = Ready(service.announcement)
-        self._pass_on_notices(self._wrappers[0])
-        self._wrappers[0].send(ready)
-        service.daemon.caught_up.wait(_SETTLE_S)
+    def _serve(self) -> tuple[Channel | None, Leave | None]:
+        """Returns the last wrapper to go, if that one waits for the end."""
         while True:
-            leaver, leave = self._wait_for_wrappers(ready)
-            if not self._wrappers and self._is_over(service, was_asked=leave is not None):
-                late = self._close_door()
-                if late is None:
-                    self._finish(service, leaver, leave)
-                    return
-                self._admit(late, ready)
+            leaver, leave = self._wait_for_wrappers()
+            if not self._wrappers and self._is_over(was_asked=leave is not None):
+                if self._door.close():
+                    return leaver, leave
+                self._admit()
             if leaver is not None:
                 # With no wrapper left, this is the summary so far: a process outlives its job.
-                report = None if self._wrappers else service.daemon.report(None, SUMMARY_KERNELS)
+                daemon = self._service.daemon
+                report = None if self._wrappers else daemon.report(None, SUMMARY_KERNELS)
                 leaver.send(Goodbye.of(report))
                 leaver.connection.close()
 
-    def _wait_for_wrappers(self, ready: Ready) -> tuple[Channel | None, Leave | None]:
+    def _wait_for_wrappers(self) -> tuple[Channel | None, Leave | None]:
         """Returns a wrapper that has gone, with what it said if it was not killed."""
         if self._wrappers:
-            self._pass_on_notices(self._wrappers[0])
+            self._wrappers[0].send_notices(self._notices)
         connections = {wrapper.connection: wrapper for wrapper in self._wrappers}
-        watched = [*([self._listener] if self._listener else []), *connections]
-        for readable in select.select(watched, [], [], _POLL_S)[0][:1]:
-            if readable is self._listener:
-                self._admit(Channel(readable.accept()[0]), ready)
-                continue
-            wrapper = connections[readable]
-            message = wrapper.receive()
-            leave = message if isinstance(message, Leave) else None
-            self._wrappers.remove(wrapper)
-            self._had_job |= leave is None or leave.had_job
-            self._heard_at = time.monotonic()
-            return wrapper, leave
-        return None, None
+        readable = select.select([*self._door.listeners, *connections], [], [], _POLL_S)[0]
+        if not readable:
+            return None, None
+        if (wrapper := connections.get(readable[0])) is None:
+            self._admit()
+            return None, None
+        message = wrapper.receive()
+        if isinstance(message, JobEnded):  # It crossed with `Ready`.
+            return None, None
+        leave = message if isinstance(message, Leave) else None
+        self._wrappers.remove(wrapper)
+        self._had_job |= leave is None or leave.had_job
+        self._heard_at = time.monotonic()
+        return wrapper, leave
 
-    def _admit(self, wrapper: Channel, ready: Ready) -> None:
+    def _admit(self) -> None:
+        wrapper = Channel(self._door.accept())
         wrapper.connection.settimeout(_WRAPPER_TIMEOUT_S)
-        wrapper.send(ready)
+        wrapper.send(Ready(self._service.announcement))
         self._wrappers.append(wrapper)
 
-    def _pass_on_notices(self, wrapper: Channel) -> None:
-        while not self._notices.empty():
-            wrapper.send(Notice(self._notices.get()))
-
-    def _is_over(self, service: Service, was_asked: bool) -> bool:
+    def _is_over(self, was_asked: bool) -> bool:
         """A stream that is open may be a process that was killed, or one that still runs."""
         if not was_asked:
-            return self._quiet_s(service) > _ORPHAN_QUIET_S
+            return self._quiet_s() > _ORPHAN_QUIET_S
         deadline = time.monotonic() + _SETTLE_S
-        while service.daemon.health().open_streams and self._quiet_s(service) < _QUIET_S:
+        while self._service.daemon.health().open_streams and self._quiet_s() < _QUIET_S:
             if time.monotonic() > deadline:
                 return False
             time.sleep(_SETTLE_POLL_S)
         return True
 
-    def _quiet_s(self, service: Service) -> float:
-        messages = service.daemon.health().messages
+    def _quiet_s(self) -> float:
+        messages = self._service.daemon.health().messages
         if messages != self._messages:
             self._messages = messages
             self._heard_at = time.monotonic()
         return time.monotonic() - self._heard_at
 
-    def _close_door(self) -> Channel | None:
-        """Stops listening, unless a wrapper has just called: then that one is returned."""
-        if self._listener is None or self._place is None:
-            return None
-        with locked(self._place):
-            if select.select([self._listener], [], [], 0)[0]:
-                return Channel(self._listener.accept()[0])
-            self._place.unlink(missing_ok=True)
-            self._listener.close()
-        self._listener = None
-        return None
-
-    def _finish(self, service: Service, last: Channel | None, leave: Leave | None) -> None:
+    def _finish(self, last: Channel | None, leave: Leave | None) -> None:
+        service = self._service
         service.keeps_capture = self._had_job
         with closing(service):
             report = service.finish()
             if last is not None and leave is not None:
-                self._pass_on_notices(last)
+                last.send_notices(self._notices)
                 last.send(Goodbye.of(report))
                 if leave.wait_for_scrape_s:
                     _wait_for_scrape(service, last, leave.wait_for_scrape_s)
@@ -155,11 +125,3 @@ def _wait_for_scrape(service: Service, wrapper: Channel, timeout_s: float) -> No
         if has_hung_up or time.monotonic() > deadline:
             wrapper.send(Notice(f"no scrape came within {timeout_s:g} s"))
             return
-
-
-def serve_job(listener: Listener, first: socket.socket, door: socket.socket | None) -> None:
-    first.settimeout(_WRAPPER_TIMEOUT_S)
-    channel = Channel(first)
-    start = channel.receive()
-    if isinstance(start, Start):
-        JobDaemon(channel, door, start.place).run(start, listener)

@@ -1,113 +1,127 @@
-"""A wrapper's hold on its job's daemon, which it starts if no other wrapper has."""
+"""A wrapper's hold on its job's daemon: hears its notices, and takes leave of it."""
 
-import fcntl
-import os
 import shutil
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpucollect.collector.endpoint import Endpoint
 from gpucollect.collector.errors import GpucollectError, Notify
-from gpucollect.collector.peers import is_stopped, peer_pid
-from gpucollect.job.control import Channel, Control, Failed, Goodbye, Leave, Notice, Ready, Start
-from gpucollect.job.rendezvous import connect_or_listen, new_daemon_folder
+from gpucollect.job.contact import Contact
+from gpucollect.job.control import (
+    Channel,
+    Control,
+    Failed,
+    Goodbye,
+    JobEnded,
+    Leave,
+    Notice,
+    Ready,
+    Unused,
+)
 
-_DAEMON = "gpucollect.job.daemon_start"
+if TYPE_CHECKING:
+    from gpucollect.collector.report import Report
+
 _START_TIMEOUT_S = 30.0
 _INTERRUPTED_TIMEOUT_S = 2.0
 _LEAVE_TIMEOUT_S = 15.0
 _POLL_S = 0.05
-_START_POLL_S = 0.002
-_FIRST_FREE_DESCRIPTOR = 3
 
 
 class Membership:
-    """Construction does not wait for the daemon, which is first listening, and later ready.
+    """Construction does not wait for the daemon, which keeps what it is sent until it is ready.
 
-    From when it listens it keeps what it is sent, so a job can start, and even end.
+    With `is_needed` the job runs already, so that the daemon's death is worth a notice.
     """
 
-    def __init__(self, start: Start, notify: Notify, interrupted: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        contact: Contact,
+        notify: Notify,
+        interrupted: Callable[[], bool],
+        on_ready: Callable[[], None],
+        is_needed: bool,
+    ) -> None:
         self.has_failed = False
+        self.was_unused = False
+        self._contact = contact
+        self._channel = Channel(contact.connection)
         self._notify = notify
         self._interrupted = interrupted
-        self._is_needed = False
-        self._is_ready = threading.Event()
+        self._on_ready = on_ready
+        self._is_needed = is_needed
+        self._is_ready = False
+        self._is_ready_or_gone = threading.Event()
         self._has_hung_up = threading.Event()
         self._refusal: str | None = None
         self._goodbye: Goodbye | None = None
-        self._channel, folder = _join(start)
-        self.endpoint = Endpoint.inside(folder)
         threading.Thread(target=self._listen, name="gpucollect-control", daemon=True).start()
 
-    def wait_until_usable(self, needs_outputs: bool) -> None:
-        """Until it listens or, with `needs_outputs`, until it is ready."""
-        if needs_outputs:
-            self._wait_for(self._is_ready.is_set, _POLL_S)
-        else:
-            self._wait_for(self.endpoint.has_daemon, _START_POLL_S)
+    def wait_until_ready(self) -> None:
+        """For a job that may start only then."""
+        self._wait()
         self._is_needed = True
 
-    def let_it_start(self) -> None:
-        """After a job that was quicker than the daemon. `leave` says if it never gets ready."""
+    def let_it_start(self) -> bool:
+        """After the job: whether the daemon is ready. If not, `was_unused` or `leave` says why."""
+        if self._contact.child is not None and not self._is_ready:
+            self._channel.send(JobEnded())
         with suppress(GpucollectError):
-            self._wait_for(lambda: self._is_ready.is_set() or self._is_stopped(), _POLL_S)
+            self._wait()
+        return self._is_ready
 
-    def leave(self, leave: Leave) -> Goodbye | None:
+    def leave(self, had_job: bool, wait_for_scrape_s: float) -> "Report | None":
         """The last wrapper gets the report, once the capture and the textfile are complete."""
         self._is_needed = False
         if self._has_hung_up.is_set():
-            if leave.had_job:
+            if had_job:
                 self._mention_death()
             return None
+        leave = Leave(had_job, wait_for_scrape_s if had_job else 0)
         self._channel.send(leave)
-        if self._is_stopped():
+        if self._contact.is_stopped():
             self.has_failed = True
             self._notify("the daemon is stopped, so there is no summary")
             return None
-        patience_s = _LEAVE_TIMEOUT_S + leave.wait_for_scrape_s if self._is_ready.is_set() else 0
-        deadline = time.monotonic() + patience_s
-        while not self._has_hung_up.wait(_POLL_S) and time.monotonic() < deadline:
-            if self._goodbye is not None and self._interrupted():
-                break
-        if self._goodbye is None:
-            self.has_failed = True
-            if leave.had_job:
-                reason = self._refusal or "the daemon does not answer"
-                self._notify(f"{reason}, so there is no summary")
-        return self._goodbye
+        self._wait_for_hang_up(_LEAVE_TIMEOUT_S + leave.wait_for_scrape_s if self._is_ready else 0)
+        if self._goodbye is not None:
+            return self._goodbye.report()
+        self.has_failed = True
+        if had_job:
+            self._notify(f"{self._refusal or 'the daemon does not answer'}, so there is no summary")
+        return None
 
-    def _is_stopped(self) -> bool:
-        return is_stopped(peer_pid(self._channel.connection)) or self.endpoint.daemon_is_stopped()
-
-    def _wait_for(self, condition: Callable[[], bool], poll_s: float) -> None:
+    def _wait(self) -> None:
         began = time.monotonic()
-        while not is_stopped(peer_pid(self._channel.connection)):
-            if self._has_hung_up.is_set():
-                raise GpucollectError(self._refusal or "the daemon did not start")
-            if condition():
+        while not self._contact.is_stopped():
+            if self._is_ready_or_gone.wait(_POLL_S):
+                if self._has_hung_up.is_set():
+                    raise GpucollectError(self._refusal or "the daemon did not start")
                 return
             timeout_s = _INTERRUPTED_TIMEOUT_S if self._interrupted() else _START_TIMEOUT_S
             if time.monotonic() - began > timeout_s:
                 raise GpucollectError("the daemon does not answer")
-            self._is_ready.wait(poll_s)
         raise GpucollectError("the job's daemon is stopped")
+
+    def _wait_for_hang_up(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        while not self._has_hung_up.wait(_POLL_S) and time.monotonic() < deadline:
+            if self._goodbye is not None and self._interrupted():
+                return
 
     def _listen(self) -> None:
         while (message := self._channel.receive()) is not None:
             self._hear(message)
-        if self._is_needed:
+        if self._is_needed and not self.was_unused:
             self._mention_death()
+        endpoint = self._contact.endpoint
         # A daemon of another version is not understood either, but it lives.
-        if self._goodbye is None and (self._is_ready.is_set() or not self.endpoint.has_daemon()):
-            shutil.rmtree(self.endpoint.path.parent, ignore_errors=True)
+        if self._goodbye is None and (self._is_ready or not endpoint.has_daemon()):
+            shutil.rmtree(endpoint.path.parent, ignore_errors=True)
         self._has_hung_up.set()
+        self._is_ready_or_gone.set()
 
     def _mention_death(self) -> None:
         if not self.has_failed:
@@ -121,43 +135,12 @@ class Membership:
         elif isinstance(message, Ready):
             if message.announcement is not None:
                 self._notify(message.announcement)
-            self._is_ready.set()
+            self._is_ready = True
+            self._on_ready()
+            self._is_ready_or_gone.set()
+        elif isinstance(message, Unused):
+            self.was_unused = True
         elif isinstance(message, Failed):
             self._refusal = message.reason
         elif isinstance(message, Goodbye):
             self._goodbye = message
-
-
-def _join(start: Start) -> tuple[Channel, Path]:
-    passed = []
-    if start.place is None:
-        folder = new_daemon_folder()
-    else:
-        found, folder, is_new = connect_or_listen(start.place)
-        if not is_new:
-            return Channel(found), folder
-        passed.append(found)
-    ours, theirs = socket.socketpair()
-    channel = Channel(ours)
-    _spawn_daemon(folder, [theirs, *passed])
-    channel.send(start)
-    return channel, folder
-
-
-def _spawn_daemon(folder: Path, sockets: list[socket.socket]) -> None:
-    """In a session of its own, with none of the job's stdio, and with our signals still blocked."""
-    # Where the job's stdio is closed, a socket may have one of its numbers.
-    descriptors = [fcntl.fcntl(s, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR) for s in sockets]
-    try:
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", _DAEMON, folder, *map(str, descriptors)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            start_new_session=True,
-        )
-    finally:
-        for each, descriptor in zip(sockets, descriptors, strict=True):
-            each.close()
-            os.close(descriptor)

@@ -1,7 +1,7 @@
 """Lets the wrappers of one job on one node find each other's daemon."""
 
-import hashlib
 import os
+import select
 import socket
 import tempfile
 import time
@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from gpucollect.collector.endpoint import Endpoint
 from gpucollect.collector.errors import GpucollectError, os_reason
 from gpucollect.collector.folders import user_folder
 from gpucollect.outputs import Outputs
@@ -32,6 +34,39 @@ _KEY_LENGTH = 20
 _SOCKET_NAME = "wrappers.sock"
 
 
+class DaemonSockets(NamedTuple):
+    """`listeners` are the one at `endpoint` and, where wrappers meet, the one that they call."""
+
+    endpoint: Endpoint
+    listeners: list[socket.socket]
+
+    def close(self) -> None:
+        for listener in self.listeners:
+            listener.close()
+
+
+class Door:
+    """Where the job's other wrappers call its daemon. `listeners` is empty if none can."""
+
+    def __init__(self, listeners: list[socket.socket], place: Path | None) -> None:
+        self.listeners = listeners
+        self._place = place
+
+    def accept(self) -> socket.socket:
+        return self.listeners[0].accept()[0]
+
+    def close(self) -> bool:
+        """False, and still open, if a wrapper has just called."""
+        if not self.listeners or self._place is None:
+            return True
+        with _locked(self._place):
+            if select.select(self.listeners, [], [], 0)[0]:
+                return False
+            self._place.unlink(missing_ok=True)
+            self.listeners.pop().close()
+        return True
+
+
 def meeting_place(
     environment: Mapping[str, str], name: str | None, outputs: Outputs, strict: bool
 ) -> Path | None:
@@ -43,6 +78,8 @@ def meeting_place(
     job = next((values for values in groups if all(values)), name)
     if not job:
         return None
+    import hashlib  # Loads OpenSSL, which a wrapper on its own need not wait for.
+
     textfile, capture = (each and each.absolute() for each in (outputs.textfile, outputs.capture))
     wishes = (replace(outputs, textfile=textfile, capture=capture), outputs.token.variable, strict)
     # The host's name, because TMPDIR may be on a file system that nodes share.
@@ -51,7 +88,7 @@ def meeting_place(
 
 
 @contextmanager
-def locked(place: Path) -> Iterator[None]:
+def _locked(place: Path) -> Iterator[None]:
     """Held for a few system calls, while a daemon's socket is tried, made or removed."""
     import fcntl
 
@@ -71,32 +108,39 @@ def locked(place: Path) -> Iterator[None]:
         os.close(folder)
 
 
-def connect_or_listen(place: Path) -> tuple[socket.socket, Path, bool]:
-    """A connection to the job's daemon; or, with True, the socket for one that is yet to start.
+def connect_or_listen(place: Path) -> socket.socket | DaemonSockets:
+    """A connection to the job's daemon, or the sockets for one that is yet to start.
 
     The place is a link into the daemon's folder, so that folder is known without asking.
     """
-    with locked(place):
+    with _locked(place):
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(_LOCK_PATIENCE_S)
         try:
             connection.connect(os.fspath(place))
             connection.settimeout(None)
-            return connection, Path(connection.getpeername()).parent, False
+            return connection
         except (FileNotFoundError, ConnectionRefusedError):
             connection.close()
-        folder = new_daemon_folder()
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(os.fspath(folder / _SOCKET_NAME))
-        listener.listen(socket.SOMAXCONN)
+        sockets = new_sockets()
+        door = sockets.endpoint.path.with_name(_SOCKET_NAME)
+        sockets.listeners.append(_listen(door))
         place.unlink(missing_ok=True)
-        place.symlink_to(folder / _SOCKET_NAME)
-        return listener, folder, True
+        place.symlink_to(door)
+        return sockets
 
 
-def new_daemon_folder() -> Path:
-    """The daemon removes it."""
+def new_sockets() -> DaemonSockets:
+    """In a new folder, which the daemon removes."""
     try:
-        return Path(tempfile.mkdtemp(prefix="", dir=user_folder()))
+        endpoint = Endpoint.inside(Path(tempfile.mkdtemp(prefix="", dir=user_folder())))
     except OSError as error:
         raise GpucollectError(f"cannot make a folder for sockets: {os_reason(error)}") from error
+    return DaemonSockets(endpoint, [_listen(endpoint.path)])
+
+
+def _listen(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(os.fspath(path))
+    listener.listen(socket.SOMAXCONN)
+    return listener

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gpucollect.collector.endpoint import Endpoint
+from gpucollect.collector.errors import GpucollectError, Notify
 from gpucollect.collector.probe.nccl_plugin import NcclTracing
 from gpucollect.collector.tracing import Tracing
 from gpucollect.outputs import Outputs
@@ -22,3 +23,16 @@ class Request:
     wait_for_scrape_s: float
     nccl: NcclTracing = NcclTracing.OPERATIONS
     nccl_topology: bool = False
+
+    @property
+    def wants_results(self) -> bool:
+        """Whether there is something to write or serve even after a job that sent nothing."""
+        outputs = self.outputs
+        files = (outputs.capture, outputs.textfile, outputs.hang_folder)
+        return any(files) or self.wait_for_scrape_s > 0
+
+    def tolerate(self, notify: Notify, problem: str, consequence: str) -> None:
+        """A problem of ours costs a notice, or raises if the request is strict."""
+        if self.strict:
+            raise GpucollectError(problem)
+        notify(f"{problem}; {consequence}")

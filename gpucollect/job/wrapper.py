@@ -25,8 +25,8 @@ def run_collected(request: Request, launcher: Launcher, notify: Notify) -> int:
         with _contained(notify, "the job runs without being collected", request.strict):
             from gpucollect.job.collection import Collection
 
-            collection = Collection(request, notify, launcher.was_signalled)
-            environment = dict(collection.start(environment))
+            collection = Collection(request, environment, notify, launcher.was_signalled)
+            environment = dict(collection.start())
         meanwhile = collection.catch_up if collection else None
         status = launcher.run(request.command, environment, meanwhile)
     finally:

@@ -46,6 +46,7 @@ class Sampler:
         self._stream: SampleStream | None = None
         self._cleanup = ExitStack()
         self._began_ns = time.monotonic_ns()
+        self._has_looked = threading.Event()
         self._has_sampled = threading.Event()
         self._released = threading.Event()
         self._stopping = threading.Event()
@@ -55,9 +56,13 @@ class Sampler:
             self.release()
             self.wait_for_first_sample()
 
-    def wait_for_first_sample(self, limit_s: float = START_WAIT_S) -> None:
+    def wait_for_discovery(self) -> None:
+        """Until `found_no_gpu` is known, at most as long as for the first sample."""
+        self._has_looked.wait(START_WAIT_S - self._elapsed_s())
+
+    def wait_for_first_sample(self) -> None:
         """The limit counts from construction."""
-        self._has_sampled.wait(limit_s - self._elapsed_s())
+        self._has_sampled.wait(START_WAIT_S - self._elapsed_s())
 
     def release(self) -> None:
         self._released.set()
@@ -75,14 +80,17 @@ class Sampler:
         except Exception as error:  # A traceback from this thread would land in the job's stderr.
             self.problem = f"{reason_of(error)}; GPUs and links are not sampled"
             self._notify(self.problem)
+        finally:
+            self._has_looked.set()
+            self._has_sampled.set()
 
     def _find_and_sample(self) -> None:
         with self._cleanup, closing(Watchdog(CALL_TIMEOUT_S)) as per_call:
             gpus = self._discover(per_call)
             if self.found_no_gpu:
                 self._notify(self.problem)
-                self._has_sampled.set()
             else:
+                self._has_looked.set()
                 self._keep_sampling(gpus)
 
     def _discover(self, per_call: Watchdog) -> list[FoundGpu]:
