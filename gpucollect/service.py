@@ -26,6 +26,7 @@ from gpucollect.outputs import Outputs, open_port
 from gpucollect.outputs import Tolerance as Tolerance
 
 _PRIVATE_FOLDER = 0o700
+_SCRAPE_START = b"# HELP gpucollect_"
 
 
 class OpenSockets(NamedTuple):
@@ -171,11 +172,18 @@ class Service:
 
 
 def _refuse_to_replace_recording(path: Path) -> None:
-    """The readers take long to import, and a new file needs none of them."""
-    if path.exists():
+    """The readers take long to import, and a new file or an earlier scrape needs none of them."""
+    if path.exists() and not _holds_scrape(path):
         from gpucollect.replay.readers.formats import refuse_to_replace_recording
 
         refuse_to_replace_recording(path)
+
+
+def _holds_scrape(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SCRAPE_START)) == _SCRAPE_START
 
 
 def _writable(folder: Path) -> Path:
