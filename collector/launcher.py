@@ -13,7 +13,6 @@ from typing import NoReturn
 
 from gpucollect.collector.errors import Notify, os_reason
 from gpucollect.collector.signal_witness import SignalWitness
-from gpucollect.collector.text import encodable
 
 CANNOT_EXECUTE = 126
 NOT_FOUND = 127
@@ -21,32 +20,11 @@ NOT_FOUND = 127
 _FORWARDED = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "XCPU", "PWR")
 _WITNESS_CHECK_S = 0.25
 _SENT_BY_KERNEL = 0x80
-_SCRIPT_SUFFIXES = (".py", ".sh", ".jl", ".ipynb")
-# The probe cuts a longer one, and would then report under another name.
-_MAX_NAME_BYTES = 250
 
 
-def forwarded_signals() -> set[int]:
+def _forwarded_signals() -> set[int]:
     named = {int(signal.Signals[f"SIG{name}"]) for name in _FORWARDED}
     return named | set(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
-
-
-def run_name(given: str | None, command: Sequence[str], environment: Mapping[str, str]) -> str:
-    name = given or environment.get("SLURM_JOB_ID") or _script_name(command)
-    stored = encodable(name, _MAX_NAME_BYTES).encode()[:_MAX_NAME_BYTES]
-    return stored.decode(errors="ignore") or "job"
-
-
-def _script_name(command: Sequence[str]) -> str:
-    for word, following in zip(command, [*command[1:], ""], strict=True):
-        # A shell's whole command line can end as a script's name does, and must not be shown.
-        is_name = len(word.split()) == 1 or os.path.isfile(word)
-        if word.endswith(_SCRIPT_SUFFIXES) and not word.startswith("-") and is_name:
-            return Path(word).name
-        is_module = word == "-m" and len(following.split()) == 1
-        if is_module and not following.startswith("torch.distributed."):
-            return following
-    return Path(command[0]).name
 
 
 class Launcher:
@@ -57,7 +35,7 @@ class Launcher:
         self.has_started = False
         self._notify = notify
         if sys.platform == "linux":
-            self._signals = forwarded_signals() | {signal.SIGCHLD}
+            self._signals = _forwarded_signals() | {signal.SIGCHLD}
             self._job_mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
             # An inherited "ignore" would have the kernel discard the job's status.
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -72,7 +50,7 @@ class Launcher:
         try:
             if sys.platform != "linux":
                 os.execvpe(command[0], list(command), environment)
-            early = forwarded_signals() & signal.sigpending()
+            early = _forwarded_signals() & signal.sigpending()
             pid = self._spawn(list(command), environment)
         except (OSError, ValueError) as error:
             reason = os_reason(error) if isinstance(error, OSError) else "not a command"
@@ -87,7 +65,7 @@ class Launcher:
 
     def was_signalled(self) -> bool:
         """Whether a signal waits to be passed on. After the job, that asks for an end."""
-        return bool(signal.sigpending() & forwarded_signals())
+        return bool(signal.sigpending() & _forwarded_signals())
 
     def _spawn(self, command: list[str], environment: Mapping[str, str]) -> int:
         try:

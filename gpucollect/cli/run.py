@@ -7,10 +7,11 @@ import click
 from gpucollect.cli import options
 from gpucollect.cli.notices import notify
 from gpucollect.collector.endpoint import Endpoint
-from gpucollect.collector.launcher import Launcher, exit_as_the_job_did, run_name
+from gpucollect.collector.launcher import Launcher, exit_as_the_job_did
 from gpucollect.collector.probe.nccl_plugin import NcclTracing
 from gpucollect.collector.tracing import Backend, Duty, Tracing
 from gpucollect.job.request import Request
+from gpucollect.job.run_name import run_name
 from gpucollect.job.wrapper import run_collected
 
 

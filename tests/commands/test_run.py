@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from gpucollect.collector.launcher import run_name
 from gpucollect.collector.peers import is_stopped
+from gpucollect.job.run_name import run_name
 from tests.support.commands import gpucollect, wait_until
 
 RUN = ("run", "--http", ":0", "--")

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import pytest
 
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.launcher import run_name
 from gpucollect.exporters.access import Remote, Token
 from gpucollect.exporters.address import Address
 from gpucollect.exporters.http import HttpServer
 from gpucollect.exporters.http_connections import Bounds
 from gpucollect.exporters.http_port import HttpPort
 from gpucollect.exporters.routes import ROUTES
+from gpucollect.job.run_name import run_name
 from gpucollect.outputs import Outputs
 from gpucollect.service import Service, Tolerance
 from tests.sharing.actions import command, send
