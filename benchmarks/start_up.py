@@ -13,7 +13,7 @@ from tests.standin.build import ROOT
 from tests.support.commands import GPUCOLLECT
 from tests.support.node import Node
 
-_RUN = (GPUCOLLECT, "run", "--http", ":0", "--")
+_RUN = (GPUCOLLECT, "run", "--http", ":0")
 _SOURCES = ("collector", "exporters", "gpucollect", "replay")
 # Longer than the daemon takes to start, as any real job is.
 _JOB_S = 2
@@ -25,12 +25,18 @@ class StartUp:
 
     python_s: float
     run_true_s: float
+    with_files_s: float
+    """The same with a capture and a textfile, for which even `true` needs the aggregator."""
     until_job_s: float
     around_longer_job_s: float
 
     @property
     def added_s(self) -> float:
         return self.run_true_s - self.python_s
+
+    @property
+    def added_with_files_s(self) -> float:
+        return self.with_files_s - self.python_s
 
 
 def measure(rounds: int) -> list[StartUp]:
@@ -39,16 +45,18 @@ def measure(rounds: int) -> list[StartUp]:
         compileall.compile_dir(ROOT / "gpucollect" / folder.removeprefix("gpucollect"), quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         environment = Node(Path(folder), None).environment()
-        _timed([*_RUN, "true"], environment)  # Fills the page cache.
-        return [_round(environment) for _ in range(rounds)]
+        files = ["--capture", f"{folder}/c.gpucap", "--overwrite", "--textfile", f"{folder}/m.prom"]
+        _timed([*_RUN, *files, "--", "true"], environment)  # Fills the page cache.
+        return [_round(environment, files) for _ in range(rounds)]
 
 
-def _round(environment: Mapping[str, str]) -> StartUp:
+def _round(environment: Mapping[str, str], files: list[str]) -> StartUp:
     _, python_s = _timed([sys.executable, "-c", "pass"], environment)
-    _, run_true_s = _timed([*_RUN, "true"], environment)
+    _, run_true_s = _timed([*_RUN, "--", "true"], environment)
+    _, with_files_s = _timed([*_RUN, *files, "--", "true"], environment)
     job = ["sh", "-c", f"echo started; exec sleep {_JOB_S}"]
-    until_job_s, total_s = _timed([*_RUN, *job], environment)
-    return StartUp(python_s, run_true_s, until_job_s, total_s - _JOB_S)
+    until_job_s, total_s = _timed([*_RUN, "--", *job], environment)
+    return StartUp(python_s, run_true_s, with_files_s, until_job_s, total_s - _JOB_S)
 
 
 def _timed(command: list[str], environment: Mapping[str, str]) -> tuple[float, float]:
