@@ -1,6 +1,7 @@
 """Sends messages to a daemon, for sources written in Python."""
 
 import time
+from typing import TYPE_CHECKING
 
 import msgspec
 import zmq
@@ -10,8 +11,10 @@ from gpucollect.collector.endpoint import Endpoint
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.messages import Ask, Header, Message, Process
 from gpucollect.collector.open_streams import OpenStreams
-from gpucollect.collector.report import Report
 from gpucollect.collector.wire import Reply
+
+if TYPE_CHECKING:
+    from gpucollect.collector.report import Report
 
 _QUEUED_MESSAGES = 64
 _RETRY_MS = 1000
@@ -54,7 +57,10 @@ class Sender:
         """Whether the daemon has taken in everything that was sent."""
         return self._ask(Header(_NO_STREAM, ask=Ask.ACK), Reply.ACK, timeout_s) is not None
 
-    def fetch_report(self, run: str | None, timeout_s: float) -> Report | None:
+    def fetch_report(self, run: str | None, timeout_s: float) -> "Report | None":
+        """Few senders ask, so the others do not wait for the report's classes to load."""
+        from gpucollect.collector.report import Report
+
         process = None if run is None else Process("", run)
         question = Header(_NO_STREAM, process=process, ask=Ask.REPORT)
         answer = self._ask(question, Reply.REPORT, timeout_s)
