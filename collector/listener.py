@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from collections import deque
 from dataclasses import dataclass
 
 import zmq
@@ -37,6 +38,7 @@ class Listener:
             raise GpucollectError(f"{endpoint}: cannot be shared: ZeroMQ cannot tell users apart")
         self.endpoint = endpoint
         self._path = endpoint.path
+        self._first: deque[Arrival] = deque()
         self._lock = endpoint.lock()
         self._context = zmq.Context()
         self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
@@ -66,6 +68,10 @@ class Listener:
             with contextlib.suppress(OSError):
                 self._path.with_suffix(_LATER).replace(self._path)
 
+    def put_first(self, messages: list[bytes]) -> None:
+        """They are received ahead of the socket's, as from this user. Replies go nowhere."""
+        self._first.extend(Arrival(b"", os.geteuid(), memoryview(each)) for each in messages)
+
     def has_waiting(self) -> bool:
         return bool(self._socket.poll(0))
 
@@ -81,6 +87,8 @@ class Listener:
         self._path.with_suffix(_EARLY).replace(self._path)
 
     def receive(self, timeout_ms: int) -> Arrival | None:
+        if self._first:
+            return self._first.popleft()
         try:
             peer = self._socket.recv(zmq.NOBLOCK)
         except zmq.Again:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _ANSWER_TIMEOUT_S = 5.0
 _NEEDED_LATER = (
-    "gpucollect.collector.sources.nvml.stream",
+    "gpucollect.collector.sender",
     "gpucollect.exporters.terminal.summary",
 )
 
@@ -65,7 +65,9 @@ class Collection:
         environment = self._instruments.environment(self._base, self._endpoint)
         if request.strict:
             self._attach()
-            self._insist()
+            self._introduce()
+            if self._membership is not None:
+                self._membership.wait_until_ready()
         return environment
 
     def catch_up(self) -> None:
@@ -77,9 +79,11 @@ class Collection:
         """The report, if this wrapper is to print one. If nothing attached, a notice says why."""
         if had_job or self._contact is not None:
             self._attach()
-        self._instruments.close()
         membership = self._membership
+        if membership is not None and not had_job:
+            membership.introduce([])
         is_served = membership is None or membership.let_it_start()
+        self._instruments.close()
         if self._sampler is not None:
             if is_served:
                 self._sampler.close()
@@ -123,38 +127,30 @@ class Collection:
         self._sampler = Sampler(self._endpoint, self._request.run, notify, is_held=True)
 
     def _start_membership(self) -> None:
-        if self._contact is None:
-            self._release_sampler()
-            return
-        from gpucollect.job.membership import Membership
+        if self._contact is not None:
+            from gpucollect.job.membership import Membership
 
-        self._membership = Membership(
-            self._contact,
-            self._notify,
-            self._interrupted,
-            on_ready=self._release_sampler,
-            is_needed=not self._request.strict,
-        )
+            is_needed = not self._request.strict
+            self._membership = Membership(self._contact, self._notify, self._interrupted, is_needed)
 
-    def _release_sampler(self) -> None:
-        """Not before the daemon is ready, which takes any message as a reason to get ready."""
-        if self._sampler is not None:
-            self._sampler.release()
-
-    def _insist(self) -> None:
-        if self._membership is not None:
-            self._membership.wait_until_ready()
+    def _introduce(self) -> None:
+        """The stream's imports come after NVML's first reading, which they would slow."""
+        description = []
         if self._sampler is not None:
             self._sampler.wait_for_first_sample()
-            if self._sampler.problem:
+            if self._request.strict and self._sampler.problem:
                 raise GpucollectError(self._sampler.problem)
+            self._sampler.release()
+            description = self._sampler.wait_for_description()
+        if self._membership is not None:
+            self._membership.introduce(description)
 
     def _load(self) -> None:
-        """After NVML's first reading, which imports would slow. A failure shows again at use."""
+        """A failure shows again at use."""
         with suppress(Exception), without_collection():
-            self._attach()
-            if self._sampler is not None:
-                self._sampler.wait_for_first_sample()
+            if not self._request.strict:
+                self._attach()
+                self._introduce()
             for module in _NEEDED_LATER:
                 import_module(module)
 

@@ -6,6 +6,8 @@ They talk over a plain Unix socket beside ZeroMQ, because its end tells each tha
 import queue
 import socket
 import struct
+import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -28,8 +30,15 @@ class Notice(msgspec.Struct, tag=True):
     text: str
 
 
+class Introduced(msgspec.Struct, tag=True):
+    """To a daemon that is not ready yet: the wrapper's own stream has begun, or will not soon."""
+
+    description: list[bytes]
+    """That stream's first messages once more, since over ZeroMQ they may still be on their way."""
+
+
 class JobEnded(msgspec.Struct, tag=True):
-    """From the wrapper that forked the daemon, if that is not ready yet."""
+    """To a daemon that is not ready yet."""
 
 
 class Unused(msgspec.Struct, tag=True):
@@ -57,22 +66,21 @@ class Goodbye(msgspec.Struct, tag=True):
         return None if self.packed is None else msgspec.msgpack.decode(self.packed, type=Report)
 
 
-Control = Ready | Failed | Notice | JobEnded | Unused | Leave | Goodbye
+Control = Ready | Failed | Notice | Introduced | JobEnded | Unused | Leave | Goodbye
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """One thread may receive while others send."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
+        self._sending = threading.Lock()
 
     def send(self, message: Control) -> None:
         """A peer that is gone shows at the next `receive`."""
         data = msgspec.msgpack.encode(message)
-        try:
+        with self._sending, suppress(OSError):
             self.connection.sendall(_LENGTH.pack(len(data)) + data)
-        except OSError:
-            return
 
     def send_notices(self, notices: queue.SimpleQueue[str]) -> None:
         while not notices.empty():

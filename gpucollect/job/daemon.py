@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 
 from gpucollect.collector.daemon import SUMMARY_KERNELS
-from gpucollect.job.control import Channel, Goodbye, JobEnded, Leave, Notice, Ready
+from gpucollect.job.control import Channel, Goodbye, Introduced, JobEnded, Leave, Notice, Ready
 from gpucollect.job.rendezvous import Door
 from gpucollect.service import Service
 
@@ -21,13 +21,13 @@ _ORPHAN_QUIET_S = 10.0
 
 
 class JobDaemon:
-    """Notices go to the wrapper that has been there longest, which is `first` at the start."""
+    """Notices go to the wrapper that has been there longest."""
 
     def __init__(
-        self, service: Service, first: Channel, door: Door, notices: queue.SimpleQueue[str]
+        self, service: Service, wrappers: list[Channel], door: Door, notices: queue.SimpleQueue[str]
     ) -> None:
         self._service = service
-        self._wrappers = [first]
+        self._wrappers = wrappers
         self._door = door
         self._notices = notices
         self._had_job = False
@@ -36,10 +36,11 @@ class JobDaemon:
 
     def run(self) -> None:
         with self._service:
-            first = self._wrappers[0]
-            first.connection.settimeout(_WRAPPER_TIMEOUT_S)
+            first, *others = self._wrappers
             first.send_notices(self._notices)
-            first.send(Ready(announcement=None))  # It had that when the port opened.
+            _greet(first, announcement=None)  # It had that when the port opened.
+            for wrapper in others:
+                _greet(wrapper, self._service.announcement)
             self._service.daemon.caught_up.wait(_SETTLE_S)
             self._finish(*self._serve())
 
@@ -70,7 +71,7 @@ class JobDaemon:
             self._admit()
             return None, None
         message = wrapper.receive()
-        if isinstance(message, JobEnded):  # It crossed with `Ready`.
+        if isinstance(message, Introduced | JobEnded):  # It crossed with `Ready`.
             return None, None
         leave = message if isinstance(message, Leave) else None
         self._wrappers.remove(wrapper)
@@ -80,8 +81,7 @@ class JobDaemon:
 
     def _admit(self) -> None:
         wrapper = Channel(self._door.accept())
-        wrapper.connection.settimeout(_WRAPPER_TIMEOUT_S)
-        wrapper.send(Ready(self._service.announcement))
+        _greet(wrapper, self._service.announcement)
         self._wrappers.append(wrapper)
 
     def _is_over(self, was_asked: bool) -> bool:
@@ -115,6 +115,11 @@ class JobDaemon:
         shutil.rmtree(service.daemon.endpoint.path.parent, ignore_errors=True)
         if last is not None:
             last.connection.close()
+
+
+def _greet(wrapper: Channel, announcement: str | None) -> None:
+    wrapper.connection.settimeout(_WRAPPER_TIMEOUT_S)
+    wrapper.send(Ready(announcement))
 
 
 def _wait_for_scrape(service: Service, wrapper: Channel, timeout_s: float) -> None:

@@ -14,6 +14,7 @@ from gpucollect.job.control import (
     Control,
     Failed,
     Goodbye,
+    Introduced,
     JobEnded,
     Leave,
     Notice,
@@ -41,7 +42,6 @@ class Membership:
         contact: Contact,
         notify: Notify,
         interrupted: Callable[[], bool],
-        on_ready: Callable[[], None],
         is_needed: bool,
     ) -> None:
         self.has_failed = False
@@ -50,7 +50,6 @@ class Membership:
         self._channel = Channel(contact.connection)
         self._notify = notify
         self._interrupted = interrupted
-        self._on_ready = on_ready
         self._is_needed = is_needed
         self._is_ready = False
         self._is_ready_or_gone = threading.Event()
@@ -59,6 +58,9 @@ class Membership:
         self._goodbye: Goodbye | None = None
         threading.Thread(target=self._listen, name="gpucollect-control", daemon=True).start()
 
+    def introduce(self, description: list[bytes]) -> None:
+        self._tell_if_starting(Introduced(description))
+
     def wait_until_ready(self) -> None:
         """For a job that may start only then."""
         self._wait()
@@ -66,8 +68,7 @@ class Membership:
 
     def let_it_start(self) -> bool:
         """After the job: whether the daemon is ready. If not, `was_unused` or `leave` says why."""
-        if self._contact.child is not None and not self._is_ready:
-            self._channel.send(JobEnded())
+        self._tell_if_starting(JobEnded())
         with suppress(GpucollectError):
             self._wait()
         return self._is_ready
@@ -92,6 +93,10 @@ class Membership:
         if had_job:
             self._notify(f"{self._refusal or 'the daemon does not answer'}, so there is no summary")
         return None
+
+    def _tell_if_starting(self, message: Control) -> None:
+        if not self._is_ready:
+            self._channel.send(message)
 
     def _wait(self) -> None:
         began = time.monotonic()
@@ -136,7 +141,6 @@ class Membership:
             if message.announcement is not None:
                 self._notify(message.announcement)
             self._is_ready = True
-            self._on_ready()
             self._is_ready_or_gone.set()
         elif isinstance(message, Unused):
             self.was_unused = True

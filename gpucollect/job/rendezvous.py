@@ -52,6 +52,9 @@ class Door:
         self.listeners = listeners
         self._place = place
 
+    def has_caller(self) -> bool:
+        return bool(select.select(self.listeners, [], [], 0)[0])
+
     def accept(self) -> socket.socket:
         return self.listeners[0].accept()[0]
 
@@ -60,7 +63,7 @@ class Door:
         if not self.listeners or self._place is None:
             return True
         with _locked(self._place):
-            if select.select(self.listeners, [], [], 0)[0]:
+            if self.has_caller():
                 return False
             self._place.unlink(missing_ok=True)
             self.listeners.pop().close()

@@ -13,6 +13,7 @@ import pytest
 from tests.standin.build import ROOT
 from tests.support.commands import has_ended, http_get, json_report, wait_until
 from tests.support.scrape import Scrape
+from tests.support.streams import captured
 
 # Holds the imports in SLOW up for as long as the file `held` exists, as a slow file system would.
 # `held.PID` shows that a process has come to one.
@@ -92,7 +93,8 @@ def test_a_job_with_a_backlog_goes_on_being_collected(node, slow_imports, slow):
 
 
 def test_a_job_that_sent_nothing_ends_without_the_aggregator(node, tmp_path, slow_imports):
-    variables = slow_imports[1] | {"SLOW": "gpucollect.collector.aggregator"}
+    slow = "gpucollect.collector.aggregator gpucollect.collector.sources.nvml.stream"
+    variables = slow_imports[1] | {"SLOW": slow}
     job = ["sh", "-c", 'echo "at $GPUCOLLECT_PROBE_SOCKET"; read line; exit 3']
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         taken = f"127.0.0.1:{stranger.getsockname()[1]}"
@@ -114,6 +116,21 @@ def test_a_job_that_sent_anything_gets_its_summary(node, slow_imports, slow):
     wait_until(lambda: has_ended(pid))
     held.unlink()
     assert "1 GPU: 1 kernel" in run.finish()
+
+
+def test_the_samplers_stream_is_booked_ahead_of_a_quicker_jobs(node, tmp_path, slow_imports):
+    """Else the run would close with its first rank, and its GPU's number be a guess."""
+    held, variables = slow_imports
+    variables["SLOW"] = "gpucollect.collector.sources.nvml.stream"
+    job = 'Gpu().kernel("k", 0, MS); print("pid", os.getpid())'
+    run = node.start(job, "--capture", tmp_path / "c.gpucap", **variables)
+    pid = int(run.wait_for(r"pid (\d+)\n")[1])
+    wait_until(lambda: has_ended(pid))
+    held.unlink()
+    run.finish()
+    headers = [message.header for message in captured(tmp_path / "c.gpucap")]
+    first_end = next(index for index, header in enumerate(headers) if header.end)
+    assert "nvml" in {header.process.source for header in headers[:first_end] if header.process}
 
 
 def test_an_upgrade_on_disk_does_not_reach_a_running_job(node, tmp_path):

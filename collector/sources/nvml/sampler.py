@@ -44,10 +44,12 @@ class Sampler:
         self._run_name = run
         self._notify = notify
         self._stream: SampleStream | None = None
+        self._description: list[bytes] = []
         self._cleanup = ExitStack()
         self._began_ns = time.monotonic_ns()
         self._has_looked = threading.Event()
         self._has_sampled = threading.Event()
+        self._has_described = threading.Event()
         self._released = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpucollect-nvml", daemon=True)
@@ -67,6 +69,11 @@ class Sampler:
     def release(self) -> None:
         self._released.set()
 
+    def wait_for_description(self) -> list[bytes]:
+        """After `release`: the messages that opened the stream. None come without a GPU."""
+        self._has_described.wait(START_WAIT_S - self._elapsed_s())
+        return self._description
+
     def close(self) -> None:
         if self._stopping.is_set():
             return
@@ -83,6 +90,7 @@ class Sampler:
         finally:
             self._has_looked.set()
             self._has_sampled.set()
+            self._has_described.set()
 
     def _find_and_sample(self) -> None:
         with self._cleanup, closing(Watchdog(CALL_TIMEOUT_S)) as per_call:
@@ -122,7 +130,8 @@ class Sampler:
         sample = _sample(readers, xids)
         self._has_sampled.set()
         stream = self._opened()
-        stream.describe(gpus)
+        self._description = stream.describe(gpus)
+        self._has_described.set()
         while True:
             stream.send(sample, self.problem)
             due_s = max(due_s + INTERVAL_S, time.monotonic())

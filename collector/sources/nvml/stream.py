@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpucollect.collector import wire
 from gpucollect.collector.endpoint import Endpoint
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.messages import Device, End, Heartbeat, Process, Source
@@ -26,9 +27,12 @@ class SampleStream:
         self._sender = Sender(endpoint, notify)
         self._began_ns = began_ns
 
-    def describe(self, gpus: Sequence[FoundGpu]) -> None:
-        for message in self._writer.describe([device_of(gpu) for gpu in gpus]):
+    def describe(self, gpus: Sequence[FoundGpu]) -> list[bytes]:
+        """Returns what it sent."""
+        messages = list(self._writer.describe([device_of(gpu) for gpu in gpus]))
+        for message in messages:
             self._sender.offer(message)
+        return [wire.encode(message) for message in messages]
 
     def send(self, sample: Sample | None, problem: str, is_last: bool = False) -> None:
         heartbeat = Heartbeat(time.monotonic_ns() - self._began_ns, down=problem)
