@@ -9,6 +9,7 @@ from itertools import product
 
 _SONAMES = ("libcupti.so.13", "libcupti.so.12")
 _PATIENCE_S = 2.0
+_POLL_S = 0.001
 
 _TRIAL = """
 import ctypes, os, resource, sys
@@ -26,11 +27,13 @@ def crashing_libraries(folders: Iterable[str], environment: Mapping[str, str]) -
     prefixes = ["", *(f"{folder}/" for folder in folders)]
     names = [prefix + soname for prefix, soname in product(prefixes, _SONAMES)]
     isolated = {key: value for key, value in environment.items() if "INJECTION" not in key}
-    trials = {
-        name: _start(name, isolated) for name in names if "/" not in name or os.path.exists(name)
-    }
+    # A toolkit's lib64 is often a link to its lib, and one file needs one trial.
+    files = {name: os.path.realpath(name) for name in names if "/" in name and os.path.exists(name)}
+    files |= {soname: soname for soname in _SONAMES}
+    trials = {file: _start(file, isolated) for file in dict.fromkeys(files.values())}
     deadline = time.monotonic() + _PATIENCE_S
-    return [name for name, trial in trials.items() if _crashes(trial, deadline)]
+    crashing = {file for file, trial in trials.items() if _crashes(trial, deadline)}
+    return [name for name in names if files.get(name) in crashing]
 
 
 def _start(name: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -40,8 +43,10 @@ def _start(name: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]
 
 
 def _crashes(trial: subprocess.Popen[bytes], deadline: float) -> bool:
-    try:
-        return trial.wait(max(0, deadline - time.monotonic())) < 0
-    except subprocess.TimeoutExpired:
-        trial.kill()
-        return False
+    """Not `wait`, whose naps double, and so can take twice as long as the trial."""
+    while trial.poll() is None:
+        if time.monotonic() > deadline:
+            trial.kill()
+            return False
+        time.sleep(_POLL_S)
+    return trial.returncode < 0
