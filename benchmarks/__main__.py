@@ -29,7 +29,9 @@ PROBE_RECORDS = 900_000
 FULL_RATE = 300_000
 USUAL_RATE = 10_000
 FULL_S = 10
-USUAL_S = 32
+USUAL_S = 31
+WARM_UP_S = 40
+"""Until the flight recorder is full and steps are found, as for all but a job's first minute."""
 LATENCY_S = 20
 USUAL_SCRAPE_S = 15
 DAEMON_ROUNDS = 3
@@ -126,10 +128,11 @@ def _daemon() -> None:
 
 
 def _usual_load() -> None:
-    for workload in _workloads(USUAL_RATE, USUAL_S):
+    for workload in _workloads(USUAL_RATE, WARM_UP_S + USUAL_S):
         rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
         for scrape_s in (USUAL_SCRAPE_S, 1):
-            percents = [100 * daemon.cost(rounds, scrape_s).cores for _ in range(DAEMON_ROUNDS)]
+            costs = [daemon.cost(rounds, scrape_s, WARM_UP_S) for _ in range(DAEMON_ROUNDS)]
+            percents = [100 * each.cores for each in costs]
             title = f"  8 x 10,000 records/s, a scrape in {scrape_s} s"
             show(title, percents, "% of a core", at_most=5)
 
@@ -176,6 +179,7 @@ def _show_reading(title: str, cost: report_speed.Cost) -> None:
 def _start_up() -> None:
     rounds = start_up.measure(ROUNDS)
     show("run -- true, over python -c pass", [each.added_s for each in rounds], "s", at_most=0.3)
+    show("  with a capture and a textfile", [each.added_with_files_s for each in rounds], "s")
     show("  until the job starts", [each.until_job_s for each in rounds], "s")
     show("  added to a job of 2 s", [each.around_longer_job_s for each in rounds], "s")
 

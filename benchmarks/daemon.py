@@ -28,6 +28,7 @@ _RECORDS = re.compile(r"^gpucollect_records_total\{.*\} (\S+)$", re.MULTILINE)
 _MARKERS = re.compile(r'^gpucollect_memsets_total\{.*run="latency".*\} (\S+)$', re.MULTILINE)
 _POLL_S = 0.02
 _IDLE_S = 0.2
+_WARM_UP_SPEED = 10
 _BETWEEN_TRIALS_S = 0.07
 _MAX_WAIT_S = 10
 _QUEUED_MESSAGES = (16 << 20) // (ROWS_PER_MESSAGE * KERNEL.itemsize)
@@ -54,21 +55,22 @@ class Cost:
     dropped_messages: int
 
 
-def cost(rounds: Rounds, scrape_s: float = 1) -> Cost:
-    """Sends in real time. The daemon's CPU time counts from after the streams' descriptions."""
-    records = count_records(rounds)
+def cost(rounds: Rounds, scrape_s: float = 1, warm_up_s: int = 0) -> Cost:
+    """Sends in real time, after the streams' descriptions and a warm-up that is not timed."""
+    first = 1 + warm_up_s * 10**9 // HEARTBEAT_NS
+    warm_up, timed = rounds[:first], rounds[first:]
     with _daemon() as (daemon, endpoint), _sockets(endpoint, rounds) as sockets:
-        _send(sockets, rounds[:1])
+        dropped = _send(sockets, warm_up, _WARM_UP_SPEED)
         wait_until(lambda: daemon.scrape().total("daemon_streams") >= RANKS)
+        cpu_before_s = _idle_cpu_s(daemon.process.pid)
         with _scraping(daemon.url, scrape_s):
-            began_s, cpu_before_s = time.monotonic(), cpu_s_of(daemon.process.pid)
-            dropped = _send(sockets, rounds[1:])
+            dropped += _send(sockets, timed)
             cpu_s = _idle_cpu_s(daemon.process.pid) - cpu_before_s
-        if not dropped and _total(_RECORDS, daemon.url) != records:
+        if not dropped and _total(_RECORDS, daemon.url) != count_records(rounds):
             raise SystemExit("the daemon lost records that it was sent")
-        sent_s = min(time.monotonic() - began_s, len(rounds[1:]) * HEARTBEAT_NS / 1e9)
+        sent_s = (len(timed) - 1) * HEARTBEAT_NS / 1e9  # The last round only says goodbye.
         return Cost(
-            _total(_RECORDS, daemon.url) / cpu_s,
+            (_total(_RECORDS, daemon.url) - count_records(warm_up)) / cpu_s,
             cpu_s / sent_s,
             peak_bytes_of(daemon.process.pid) / 1e6,
             dropped,
@@ -151,11 +153,11 @@ def _sockets(endpoint: str, rounds: Rounds) -> Iterator[list["zmq.Socket[bytes]"
         context.destroy(linger=0)
 
 
-def _send(sockets: Sequence["zmq.Socket[bytes]"], rounds: Rounds) -> int:
+def _send(sockets: Sequence["zmq.Socket[bytes]"], rounds: Rounds, speed: float = 1) -> int:
     dropped = 0
     began_s = time.monotonic()
     for number, ranks in enumerate(rounds):
-        time.sleep(max(0, began_s + number * HEARTBEAT_NS / 1e9 - time.monotonic()))
+        time.sleep(max(0, began_s + number * HEARTBEAT_NS / 1e9 / speed - time.monotonic()))
         for socket, messages in zip(sockets, ranks, strict=True):
             for message in messages:
                 try:

@@ -1,5 +1,6 @@
 """Receives messages and questions over ZeroMQ, on a thread of its own, and keeps the books."""
 
+import math
 import os
 import threading
 import time
@@ -26,7 +27,6 @@ from gpucollect.collector.wire import Reply
 
 SUMMARY_KERNELS = 20
 
-_POLL_MS = 50
 _BRIEF_MS = 10
 _MAX_DRAIN_S = 5.0
 _MAX_NOTICES_PER_USER = 16
@@ -137,7 +137,8 @@ class Daemon:
         next_tick_ns = time.monotonic_ns() + TICK_NS
         while True:
             drain_until = self._drain_until
-            timeout_ms = _POLL_MS if self.caught_up.is_set() and not drain_until else _BRIEF_MS
+            until_tick_ms = max(0, math.ceil((next_tick_ns - time.monotonic_ns()) / 1e6))
+            timeout_ms = until_tick_ms if self.caught_up.is_set() and not drain_until else _BRIEF_MS
             if (arrival := self._listener.receive(timeout_ms)) is not None:
                 self._receive(arrival)
             elif not self.caught_up.is_set():

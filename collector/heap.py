@@ -20,7 +20,7 @@ def without_collection() -> Iterator[None]:
 
 
 def keep_heap() -> None:
-    """For a daemon's own process, before it starts threads.
+    """Only for a daemon's own process.
 
     glibc would hand each batch's scratch memory back, and have the next batch fault it in again.
     """

@@ -13,7 +13,9 @@ from gpucollect.collector.errors import GpucollectError
 from gpucollect.collector.limits import MAX_MESSAGE_BYTES
 from gpucollect.collector.sharing.rules import Sharing
 
-_QUEUED_MESSAGES_PER_PEER = 32
+# A backlog waits in its sender's own queue, where it counts against a cap.
+_QUEUED_MESSAGES_PER_PEER = 8
+_QUEUED_REPLIES_PER_PEER = 32
 _QUEUED_EARLY = 1024
 _EARLY = ".early"
 _LATER = ".later"
@@ -47,7 +49,8 @@ class Listener:
         self._poller.register(self._socket, zmq.POLLIN)
         self._poller.register(self._bell, zmq.POLLIN)
         self._socket.linger = 0
-        self._socket.rcvhwm = self._socket.sndhwm = _QUEUED_MESSAGES_PER_PEER
+        self._socket.rcvhwm = _QUEUED_MESSAGES_PER_PEER
+        self._socket.sndhwm = _QUEUED_REPLIES_PER_PEER
         # Past its own limit ZeroMQ hangs up without a word, so that lies above ours, which counts.
         self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
         try:

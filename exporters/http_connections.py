@@ -21,7 +21,8 @@ Respond = Callable[[str, str], Response]
 
 _MAX_HEAD_BYTES = 1 << 14
 _LAST_RESPONSE_S = 2.0
-_POLL_S = 0.1
+_ROOM_WAIT_S = 0.1
+_SWEEP_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Server(socketserver.ThreadingTCPServer):
         socketserver.BaseServer.__init__(self, port.socket.getsockname(), _Handler)
 
     def serve(self) -> None:
-        self.serve_forever(_POLL_S)
+        self.serve_forever(min(_SWEEP_S, self._bounds.request_s))
 
     def stop(self) -> None:
         with contextlib.suppress(OSError):
@@ -88,7 +89,7 @@ class Server(socketserver.ThreadingTCPServer):
     def verify_request(self, request: Any, client_address: Any) -> bool:
         if not self._places.acquire(blocking=False):
             self._make_room()
-            if not self._places.acquire(timeout=_POLL_S):
+            if not self._places.acquire(timeout=_ROOM_WAIT_S):
                 return False
         with self._changed:
             self._clients[request] = _Client(time.monotonic())

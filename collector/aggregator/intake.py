@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpucollect.collector.messages import Heartbeat, Section
 from gpucollect.collector.records import LAYOUTS, Kind, Rows
 
-BOOKING_ROWS = 1 << 16
+BOOKING_ROWS = 1 << 17
 BUSY_ROWS = 16
 """With fewer rows since the last heartbeat, a heartbeat has them booked at once."""
 ROUND_ROWS = BOOKING_ROWS // 2

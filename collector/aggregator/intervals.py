@@ -1,7 +1,7 @@
 """Exact unions of time spans."""
 
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,26 +59,28 @@ def union(spans: Spans) -> Spans:
 class _Chunk:
     """A union. Those that are only kept in case a record is late take half the room."""
 
-    __slots__ = ("_spans", "count", "first_ns", "last_ns")
+    __slots__ = ("_is_shrunk", "_spans", "count", "first_ns", "last_ns")
 
     def __init__(self, spans: Spans) -> None:
         self._spans = spans
+        self._is_shrunk = False
         self.count = len(spans.starts)
         self.first_ns, self.last_ns = int(spans.starts[0]), int(spans.ends[-1])
 
     def shrink(self) -> None:
-        """To the low bits of its times. Always a copy, which lets go of any longer array."""
-        if self._spans.starts.dtype == np.int64:
-            layout: Any = np.uint32 if self.last_ns - self.first_ns <= _MAX_OFFSET_NS else np.int64
-            self._spans = Spans(*(each.astype(layout) for each in self._spans))
+        """To offsets from its start. Always a copy, which lets go of any longer array."""
+        if not self._is_shrunk:
+            layout = np.uint32 if self.last_ns - self.first_ns <= _MAX_OFFSET_NS else np.int64
+            offsets = np.empty((2, self.count), layout)
+            for times_ns, row in zip(self._spans, offsets, strict=True):
+                np.subtract(times_ns, self.first_ns, out=row, casting="unsafe")
+            self._spans, self._is_shrunk = Spans(*offsets), True
 
     def spans(self) -> Spans:
-        starts, ends = self._spans
-        if starts.dtype == np.int64:
+        if not self._is_shrunk:
             return self._spans
-        # Differences of the low bits are right even where those wrap.
-        starts, ends = (each - starts[0] for each in self._spans)
-        return Spans(*(np.add(each, self.first_ns, dtype=np.int64) for each in (starts, ends)))
+        starts, ends = (np.add(each, self.first_ns, dtype=np.int64) for each in self._spans)
+        return Spans(starts, ends)
 
 
 class IntervalSet:

@@ -4,6 +4,7 @@ The three records come in any order, except that a heartbeat follows the ranges 
 """
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpucollect.collector.aggregator.arrays import (
+    Positions,
     groups,
+    is_sorted,
     joined_columns,
     last_positions,
     rows_at,
@@ -41,20 +44,24 @@ def starts_no_work(call: str) -> bool:
 class Joined(NamedTuple):
     """Sums over pieces of work, under each label that they ran under. A label may come again."""
 
-    devices: NDArray[np.uint16]
     labels: NDArray[np.int16]
-    counts: Int64s
     durations_ns: Int64s
+    counts: Int64s
 
 
 class _Work(NamedTuple):
     correlations: Uint32s
     durations_ns: Int64s
-    devices: NDArray[np.uint16]
     beats: NDArray[np.int32]
 
 
-_NO_WORK = _Work._make(np.empty(0, code) for code in ("u4", "i8", "u2", "i4"))
+class _Launched(NamedTuple):
+    """Calls, each with the sums of the work that it launched."""
+
+    threads: Uint32s
+    times_ns: Int64s
+    counts: Int64s
+    durations_ns: Int64s
 
 
 class RangeJoin:
@@ -67,7 +74,7 @@ class RangeJoin:
         self._new_calls: list[Calls] = []
         self._new_work: list[tuple[int, TimedRows]] = []
         self._new_rows = 0
-        self._waiting = _NO_WORK
+        self._waiting: dict[int, _Work] = {}
         self._last_before_ranges = -1
         self._beat = 0
         self._unjoined = 0
@@ -93,74 +100,86 @@ class RangeJoin:
         self._ranges.add(ranges)
         self._has_ranges = True
 
-    def join(self, is_last: bool = False) -> Joined | None:
+    def join(self, is_last: bool = False) -> Iterator[tuple[int, Joined]]:
         """Call at each heartbeat. Work whose call has not come yet waits for a later one."""
         self._beat += 1
-        work = self._take_new()
-        if not len(work.correlations):
-            return None
-        calls = self._calls.around(int(work.correlations.min()), int(work.correlations.max()))
-        launches = last_positions(calls.correlations, work.correlations)
-        self._waiting = _NO_WORK
-        if launches.min() < 0:
-            is_found = launches >= 0
-            self._keep_waiting(rows_at(work, (~is_found).nonzero()[0]), is_last)
-            work, launches = rows_at(work, is_found), launches[is_found]
-        if not len(launches):
-            return None
-        return self._join_launches(
-            work, calls.threads.take(launches), calls.times_ns.take(launches)
-        )
+        for device, parts in self._take_work().items():
+            work = joined_columns(parts)
+            calls = self._calls.around(int(work.correlations.min()), int(work.correlations.max()))
+            launches = last_positions(calls.correlations, work.correlations)
+            durations_ns = work.durations_ns
+            if launches.min() < 0:
+                is_found = launches >= 0
+                self._keep_waiting(device, rows_at(work, (~is_found).nonzero()[0]), is_last)
+                durations_ns, launches = durations_ns[is_found], launches[is_found]
+            if len(launches):
+                yield device, self._label(_by_call(calls, launches, durations_ns))
 
     def take_unjoined(self) -> int:
         """How much work was given up on since the last call, its ranges unknown."""
         count, self._unjoined = self._unjoined, 0
         return count
 
-    def _take_new(self) -> _Work:
+    def _take_work(self) -> dict[int, list[_Work]]:
+        """By device: what waited, and what is new."""
         new_calls, new_work = self._new_calls, self._new_work
         self._new_calls, self._new_work, self._new_rows = [], [], 0
         if not self._has_ranges:
             latest = (int(calls.correlations.max()) for calls in new_calls)
             self._last_before_ranges = max(latest, default=self._last_before_ranges)
-            return self._waiting
+            return {}
         self._calls.trim()
         for calls in new_calls:
             self._calls.add(Origins.of(calls))
-        parts = [self._waiting, *(self._work_of(*each) for each in new_work)]
-        return joined_columns(parts)
+        work, self._waiting = {device: [each] for device, each in self._waiting.items()}, {}
+        for device, timed in new_work:
+            beats = np.full(len(timed.rows), self._beat, np.int32)
+            new = _Work(timed.rows["correlation"], timed.durations_ns, beats)
+            work.setdefault(device, []).append(new)
+        return work
 
-    def _work_of(self, device: int, timed: TimedRows) -> _Work:
-        devices = np.full(len(timed.rows), device, np.uint16)
-        beats = np.full(len(timed.rows), self._beat, np.int32)
-        return _Work(timed.rows["correlation"], timed.durations_ns, devices, beats)
-
-    def _keep_waiting(self, work: _Work, is_last: bool) -> None:
+    def _keep_waiting(self, device: int, work: _Work, is_last: bool) -> None:
         work = rows_at(work, work.correlations.astype(np.int64) > self._last_before_ranges)
-        hopeful = rows_at(work, work.beats > self._beat - (0 if is_last else MAX_WAITING_BEATS))
-        self._waiting = rows_at(hopeful, slice(-MAX_WAITING, None))
-        self._unjoined += len(work.beats) - len(self._waiting.beats)
+        hopeful = (work.beats > self._beat - (0 if is_last else MAX_WAITING_BEATS)).nonzero()[0]
+        room = MAX_WAITING - sum(len(each.beats) for each in self._waiting.values())
+        hopeful = hopeful[max(0, len(hopeful) - room) :]
+        self._unjoined += len(work.beats) - len(hopeful)
+        if len(hopeful):
+            self._waiting[device] = rows_at(work, hopeful)
 
-    def _join_launches(self, work: _Work, threads: Uint32s, times_ns: Int64s) -> Joined:
-        """Launches that follow each other between two edges of ranges are labelled as one."""
-        order = times_ns.argsort(kind="stable")
-        times_ns, threads, devices = times_ns[order], threads[order], work.devices[order]
-        self._unjoined += int(times_ns.searchsorted(self._ranges.forgotten, "right"))
+    def _label(self, calls: _Launched) -> Joined:
+        """Calls that follow each other between two edges of ranges are labelled as one."""
+        times_ns, threads = calls.times_ns, calls.threads
+        too_early = times_ns.searchsorted(self._ranges.forgotten, "right")
+        self._unjoined += int(calls.counts[:too_early].sum()) if too_early else 0
         ranges = self._ranges.around(int(times_ns[0]), int(times_ns[-1]))
-        begins = run_starts(threads, devices)
+        begins = run_starts(threads)
         edges = times_ns.searchsorted(np.concatenate([ranges["start_ns"], ranges["end_ns"] + 1]))
         begins[edges[edges < len(begins)]] = True
         firsts = begins.nonzero()[0]
-        counts = np.append(firsts[1:], len(order)) - firsts
-        durations_ns = np.add.reduceat(work.durations_ns.take(order), firsts)
+        counts = np.add.reduceat(calls.counts, firsts)
+        durations_ns = np.add.reduceat(calls.durations_ns, firsts)
         labels = _labels_at(ranges, threads[firsts], times_ns[firsts])
         # A range inside another of the same name must not count the work twice.
         labels.sort(axis=1)
-        applies = labels != _NO_RANGE
+        applies = (labels != _NO_RANGE) & (counts > 0)[:, None]
         applies[:, 1:] &= labels[:, 1:] != labels[:, :-1]
         pieces = applies.nonzero()[0]
-        devices = devices[firsts[pieces]]
-        return Joined(devices, labels[applies], counts[pieces], durations_ns[pieces])
+        return Joined(labels[applies], durations_ns[pieces], counts[pieces])
+
+
+def _by_call(calls: Origins, launches: Positions, durations_ns: Int64s) -> _Launched:
+    """In the order of their times. `launches` has the position of each piece of work's call."""
+    first = launches.min()
+    launches = launches - first
+    counts = np.bincount(launches)
+    sums_ns = np.zeros(len(counts), np.int64)
+    np.add.at(sums_ns, launches, durations_ns)
+    own = slice(first, first + len(counts))
+    launched = _Launched(calls.threads[own], calls.times_ns[own], counts, sums_ns)
+    if is_sorted(launched.times_ns):
+        return launched
+    return rows_at(launched, launched.times_ns.argsort(kind="stable"))
 
 
 def _labels_at(ranges: Rows, threads: Uint32s, times_ns: Int64s) -> NDArray[np.int16]:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from gpucollect.collector.aggregator.arrays import groups, rows_at, sums_by_id
+from gpucollect.collector.aggregator.arrays import rows_at, sums_by_id
 from gpucollect.collector.aggregator.calls import Calls
 from gpucollect.collector.aggregator.collectives.rows import op_of
 from gpucollect.collector.aggregator.collectives.view import StreamCollectives
@@ -233,15 +233,11 @@ class Stream:
             self._ledger.ranges.add(*each)
 
     def _join_ranges(self, is_last: bool = False) -> None:
-        joined = self._range_join.join(is_last)
-        self._ledger.unjoined += self._range_join.take_unjoined()
-        if joined is None:
-            return
-        for (ordinal,), own in groups(joined.devices):
+        for ordinal, joined in self._range_join.join(is_last):
             if lane := self._lane(ordinal):
-                columns = joined.labels[own], joined.durations_ns[own], joined.counts[own]
-                for each in self.run.range_names.sums(*columns):
+                for each in self.run.range_names.sums(*joined):
                     lane.sums.ranges.add(*each)
+        self._ledger.unjoined += self._range_join.take_unjoined()
 
     def _join_collectives(self, is_last: bool = False, can_wait: bool = False) -> None:
         now_ns = self._steady.of(self._time_ns)

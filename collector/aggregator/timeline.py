@@ -11,7 +11,7 @@ EXACT_SPANS = 1 << 17
 REMEMBERED_NS = 30 * 60 * 10**9
 
 _SETTLE_STEP_NS = 4 * 10**9
-_MAX_SPANS = EXACT_SPANS * 3 // 2
+_MAX_SPANS = EXACT_SPANS * 5 // 4
 
 
 @dataclass

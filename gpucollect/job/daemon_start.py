@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.heap import without_collection
+from gpucollect.collector.heap import keep_heap, without_collection
 from gpucollect.collector.listener import Listener
 from gpucollect.exporters.http_port import HttpPort
 from gpucollect.job.control import Channel, Failed, Introduced, JobEnded, Unused
@@ -50,6 +50,7 @@ def start_daemon(
     from gpucollect.job.daemon import JobDaemon
     from gpucollect.service import OpenSockets, Service
 
+    keep_heap()
     wrappers = _introduced(forker, door)
     listener.put_first([message for each in wrappers for message in each.description])
     channels = [each.channel for each in wrappers]
