@@ -184,6 +184,8 @@ class Header(Part, frozen=True):
     heartbeat: Heartbeat | None = None
     end: End | None = None
     ask: Ask | None = None
+    catches_up: bool = False
+    """From a daemon: someone looked at its figures here."""
     sections: Annotated[tuple[tuple[Small, Small, Small], ...], Meta(max_length=64)] = ()
     """Kind, row size and row count of each section. The encoder fills it in."""
 

@@ -80,6 +80,7 @@ class HttpServer:
         if not self._turns.acquire(timeout=_TURN_S):
             return json_response({"error": "too many requests"}, HTTPStatus.SERVICE_UNAVAILABLE)
         try:
+            self._daemon.catch_up()
             return route.answer(request)
         finally:
             self._turns.release()

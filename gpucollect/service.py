@@ -58,6 +58,7 @@ class Service:
         self._tolerance = tolerance
         self._tolerate = partial(tolerance.bear, notify)
         self._textfile: Textfile | None = None
+        self._is_live = upkeep is not None
         self._final_scrape = threading.Event()
         self._is_finished = False
         with ExitStack() as undo:
@@ -68,7 +69,7 @@ class Service:
                 upkeep.retention_ticks if upkeep else None,
                 round(outputs.hang_after_s * 1e9),
             )
-            flight = self._plan_flight(is_live=upkeep is not None)
+            flight = self._plan_flight()
             capture = self._open_capture(undo)
             early = endpoint if isinstance(endpoint, OpenSockets) else None
             intake = endpoint.listener if isinstance(endpoint, OpenSockets) else endpoint
@@ -116,7 +117,7 @@ class Service:
         with self._cleanup:
             self.finish()
 
-    def _plan_flight(self, is_live: bool) -> FlightPlan:
+    def _plan_flight(self) -> FlightPlan:
         """A replay's hang is in a recording already, and is saved only on request."""
         folder, max_bytes = self._outputs.hang_folder, self._outputs.flight_bytes
         try:
@@ -124,7 +125,7 @@ class Service:
                 return FlightPlan(max_bytes, partial(_writable, _writable(folder.absolute())))
         except GpucollectError as error:
             self._tolerate(error)
-        return FlightPlan(max_bytes, user_folder if is_live else None)
+        return FlightPlan(max_bytes, user_folder if self._is_live else None)
 
     def _open_capture(self, undo: ExitStack) -> CaptureWriter | None:
         try:
@@ -157,6 +158,12 @@ class Service:
         if not self.keeps_capture:
             path.unlink(missing_ok=True)
 
+    def _scrape_to_file(self) -> bytes:
+        """A replay that nobody watches catches up only where its capture did."""
+        if self._is_live:
+            self.daemon.catch_up()
+        return self._scrape()
+
     def _scrape_over_http(self) -> bytes:
         if self._is_finished:
             self._final_scrape.set()
@@ -166,7 +173,9 @@ class Service:
         try:
             if self._outputs.textfile is not None:
                 _refuse_to_replace_recording(self._outputs.textfile)
-                self._textfile = Textfile(self._outputs.textfile, self._scrape, self._notify)
+                self._textfile = Textfile(
+                    self._outputs.textfile, self._scrape_to_file, self._notify
+                )
         except GpucollectError as error:
             self._tolerate(error)
 

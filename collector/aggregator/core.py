@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gpucollect.collector.aggregator.gpus import Gpu, GpuDirectory
+from gpucollect.collector.aggregator.intake import LONG_ROUND_NS, ROUND_NS
 from gpucollect.collector.aggregator.link_check import attributed_bytes
 from gpucollect.collector.aggregator.reporting import (
     Scope,
@@ -62,9 +63,8 @@ class Aggregator:
         if stream is None:
             return False
         known_gpus = len(stream.holdings.accounts)
-        stream.ingest(message)
-        if len(stream.holdings.accounts) > known_gpus:
-            self._check_rank(stream)
+        stream.ingest(message, LONG_ROUND_NS if self._tickers else ROUND_NS)
+        self._check_rank(stream, known_gpus)
         goes_on = header.heartbeat is not None and header.end is None
         if goes_on and watch_for_stall(stream.run, self._hang_after_ns):
             self._new_stalls[stream.run.name] = None
@@ -75,6 +75,22 @@ class Aggregator:
                 stream.run.settle(is_last=True)
                 stream.run.is_stalled = False
         return True
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `catch_up` has anything to do."""
+        return bool(self._tickers) and any(each.is_behind for each in self._streams.values())
+
+    def catch_up(self) -> None:
+        """Books what waits under a daemon's long rounds. Call it before a report midway.
+
+        No total depends on it, but samples and the election of kernel labels do. So a live daemon
+        sends a message for it, and its capture replays to the same figures.
+        """
+        for stream in self._streams.values() if self._tickers else ():
+            known_gpus = len(stream.holdings.accounts)
+            stream.catch_up()
+            self._check_rank(stream, known_gpus)
 
     def silent_streams(self, ticks: int = 0) -> list[int]:
         """The open streams that have sent nothing for at least this many ticks."""
@@ -139,9 +155,10 @@ class Aggregator:
             run.note_process(process)
             self._streams[stream_id] = Stream(stream_id, process, run, self._gpus, self._samples)
 
-    def _check_rank(self, stream: Stream) -> None:
+    def _check_rank(self, stream: Stream, known_gpus: int) -> None:
         """A rank that processes on different GPUs claim was inherited from a launcher."""
-        if stream.process.rank is None or stream.process.imported:
+        has_new_gpu = len(stream.holdings.accounts) > known_gpus
+        if not has_new_gpu or stream.process.rank is None or stream.process.imported:
             return
         claimants = [
             each.holdings
@@ -158,6 +175,8 @@ class Aggregator:
 
     def _ingest_tick(self, message: Message) -> None:
         header = message.header
+        if header.catches_up:
+            self.catch_up()
         # With the captures of several nodes, one daemon's ticks are enough.
         if header.heartbeat is not None and header.stream == min(self._tickers):
             self._tick()

@@ -23,14 +23,17 @@ class SteadyTime:
         self._step_ns = 0
         self._stepped_to_ns = 0
 
+    def step_ns(self, time_ns: int, elapsed_ns: int) -> int:
+        """The step that a heartbeat would show, or 0."""
+        step_ns = 0 if self._origin_ns is None else time_ns - elapsed_ns - self._origin_ns
+        return step_ns if abs(step_ns) >= _MIN_STEP_NS else 0
+
     def beat(self, time_ns: int, elapsed_ns: int) -> None:
-        origin_ns = time_ns - elapsed_ns
-        step_ns = 0 if self._origin_ns is None else origin_ns - self._origin_ns
-        if abs(step_ns) >= _MIN_STEP_NS:
+        if step_ns := self.step_ns(time_ns, elapsed_ns):
             self._step_ns = _bounded(step_ns)
             self._offset_ns = _bounded(self._offset_ns + step_ns)
             self._stepped_to_ns = _bounded(self._beat_ns + step_ns)
-        self._origin_ns = origin_ns
+        self._origin_ns = time_ns - elapsed_ns
         self._beat_ns = time_ns
 
     def of(self, time_ns: int) -> int:

@@ -63,11 +63,12 @@ class Stream:
         self._intake = Intake()
         self._steady = SteadyTime()
         self._time_ns = 0
+        self._beat_ns = 0
         self._unclaimed_observed_ns = 0
         self._unclaimed_paused_ns = 0
         self._cpu_ns = 0
 
-    def ingest(self, message: Message) -> None:
+    def ingest(self, message: Message, max_round_ns: int) -> None:
         header = message.header
         self._describe(message)
         if header.resume is not None:
@@ -80,13 +81,25 @@ class Stream:
         if lost:
             self._close_round()
             self._collectives.doubt()
+        if header.heartbeat and self._steady.step_ns(header.time_ns, header.heartbeat.elapsed_ns):
+            self.catch_up()  # Afterwards, older rows could not be told from newer ones.
         self.silent_ticks = 0
         self._time_ns = header.time_ns
         self._hold(message)
         if header.heartbeat is not None:
-            self._beat(header.heartbeat)
+            self._beat(header.heartbeat, max_round_ns)
         if self._intake.is_full:
             self._book()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._intake.has_whole_round
+
+    def catch_up(self) -> None:
+        """Books what came before the last heartbeat."""
+        if self.is_behind:
+            self._time_ns = self._beat_ns
+            self._close_round(is_steady=True)
 
     def release(self, state: State) -> None:
         """Gives up the stream's accounts."""
@@ -127,10 +140,11 @@ class Stream:
             elif section.kind != Kind.SHAPE and (count := len(section)):
                 self._intake.hold(section, count)
 
-    def _beat(self, heartbeat: Heartbeat) -> None:
+    def _beat(self, heartbeat: Heartbeat, max_round_ns: int) -> None:
+        self._beat_ns = self._time_ns
         self._steady.beat(self._time_ns, heartbeat.elapsed_ns)
         self.run.clock.beat(self.id, self._steady.of(self._time_ns))
-        if not self._intake.hold_heartbeat(heartbeat):
+        if not self._intake.hold_heartbeat(heartbeat, max_round_ns):
             self._close_round(self._intake.is_steady)
 
     def _close_round(self, is_steady: bool = False) -> None:
@@ -139,7 +153,7 @@ class Stream:
             return
         now_ns = self._steady.of(self._time_ns)
         self._collectives.pass_time(heartbeat, now_ns)
-        self._book()
+        self._book(with_later=not is_steady)
         self._join_ranges()
         self.run.settle()
         self._join_collectives(can_wait=is_steady)
@@ -159,9 +173,9 @@ class Stream:
             lane.timeline.advance(now_ns)
         self._watch.beat(now_ns, heartbeat, self._ledger)
 
-    def _book(self) -> None:
+    def _book(self, with_later: bool = True) -> None:
         work: defaultdict[int, dict[Kind, TimedRows]] = defaultdict(dict)
-        for kind, rows in self._intake.take_rows():
+        for kind, rows in self._intake.take_rows(with_later):
             label = Kind.KERNEL if kind == Kind.TIMED_KERNEL else kind
             self._ledger.records[label.name.lower()] += len(rows)
             if kind == Kind.SYNC:

@@ -7,7 +7,9 @@ from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.sharing.footprint import footprint
 from gpucollect.collector.sharing.rules import Refusal, RefusedError, Sharing
 
-_MEASURE_TICKS = 15
+_MEASURE_TICKS = 60
+# For a run that is new, or whose records are being dropped.
+_URGENT_TICKS = 15
 # A run is measured early once its new messages, grown this much, could fill its room.
 _GROWTH = 8
 _MIN_UNMEASURED_BYTES = 1 << 18
@@ -70,7 +72,7 @@ class Quotas:
         for run in list(self.runs.values()):
             if not run.streams and not self._aggregator.has_run(run.label):
                 del self.runs[run.label]
-            elif (run.unmeasured_bytes or run.is_full) and self._ticks % _MEASURE_TICKS == 0:
+            elif (run.unmeasured_bytes or run.is_full) and self._ticks % _period_ticks(run) == 0:
                 self._measure(run)
 
     def _open_run(self, label: str, owner: int) -> Quota:
@@ -92,3 +94,7 @@ class Quotas:
         run.memory_bytes = footprint([*own, self._also_held(run.label)], shared)
         run.unmeasured_bytes = 0
         run.is_full = run.memory_bytes > self._sharing.bytes_per_run
+
+
+def _period_ticks(run: Quota) -> int:
+    return _URGENT_TICKS if run.is_full or not run.memory_bytes else _MEASURE_TICKS

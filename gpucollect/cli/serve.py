@@ -12,6 +12,7 @@ from gpucollect.cli.interrupts import until_interrupted, wait_forever
 from gpucollect.cli.notices import notify
 from gpucollect.collector.endpoint import Endpoint, standing_endpoint
 from gpucollect.collector.errors import GpucollectError
+from gpucollect.collector.heap import keep_heap, without_collection
 from gpucollect.collector.sharing.rules import Sharing
 
 _MODE = re.compile(r"0?[67][067][067]")
@@ -80,10 +81,10 @@ def _group(text: str) -> int:
 @options.output_options
 def serve(listen: Endpoint | None, retention_s: float, **values: Any) -> None:
     """Run a standing daemon for every job on this node."""
-    from gpucollect.collector.daemon import Upkeep
-    from gpucollect.collector.heap import keep_heap
-    from gpucollect.collector.sources.nvml.sampler import Sampler
-    from gpucollect.service import Service, Tolerance
+    with without_collection():
+        from gpucollect.collector.daemon import Upkeep
+        from gpucollect.collector.sources.nvml.sampler import Sampler
+        from gpucollect.service import Service, Tolerance
 
     keep_heap()
     sharing = _take_sharing(values)

@@ -28,7 +28,6 @@ _LAUNCH_CALLS = ("cuLaunchKernel", "cudaLaunchKernel", "__cudaLaunchKernel")
 _MAX_API_CALLS = 1 << 18
 # Past a heartbeat, only a collective that was still on its way needs them.
 _KEPT_API_CALLS = 1 << 16
-_BEATS_AT_ONCE = 4
 _ROWS_AT_ONCE = 1 << 12
 _MAX_WAITING = 1 << 15
 _BEATS_FOR_LAUNCH = 10
@@ -104,7 +103,7 @@ class LaunchJoin:
     def join(self, is_last: bool, can_wait: bool) -> Joined | None:
         """Call at each heartbeat. Few rows cost as much as many, so they gather if they can."""
         rows = len(self._for_launch.rows) + len(self._for_kernel.rows) + len(self._kernels)
-        is_due = not can_wait or self._beat % _BEATS_AT_ONCE == 0 or rows > _ROWS_AT_ONCE
+        is_due = not can_wait or rows > _ROWS_AT_ONCE
         if len(self._for_launch.rows) and (is_due or self._api_calls.is_over):
             self._find_launches(is_last)
         self._api_calls.trim()

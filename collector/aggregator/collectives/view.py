@@ -21,6 +21,7 @@ from gpucollect.collector.records import Int64s, Rows
 
 _END_OF_TIME_NS = (1 << 63) - 1
 _MAX_BLIND_BEAT_NS = 10**9
+_JOIN_EVERY_NS = 3 * 10**9
 _COPY_ENGINE = int(Flag.COPY_ENGINE)
 _AS_COPIES = int(Flag.COPY_ENGINE | Flag.ITEMISED)
 
@@ -38,6 +39,7 @@ class StreamCollectives:
         self._members: dict[int, Member] = {}
         self._join = LaunchJoin()
         self._elapsed_ns = 0
+        self._joined_ns = 0
         self._has_lost = False
         self._sums: dict[Account, CollectiveSums] = {}
 
@@ -124,6 +126,8 @@ class StreamCollectives:
         self, now_ns: int, is_last: bool, can_wait: bool
     ) -> Iterator[tuple[Copies, str | None]]:
         """Gives the copies that were held back, each with its communicator's label."""
+        can_wait &= 0 <= self._elapsed_ns - self._joined_ns < _JOIN_EVERY_NS
+        self._joined_ns = self._joined_ns if can_wait else self._elapsed_ns
         if joined := self._join.join(is_last, can_wait):
             self._book_joined(joined)
         for sums in self._sums.values():

@@ -1,6 +1,6 @@
 """Follows one stream for steps and symptoms, and decides which of its work gets a close look."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import numpy as np
@@ -73,10 +73,10 @@ class _LaneWatch:
         self._credit = min(self._credit + ROWS_PER_SECOND * passed_ns / 1e9, FIRST_ROWS)
         wanted_ns = STEPS_PER_STRETCH * self.sums.steps.last_ns()
         wanted_ns = MAX_STRETCH_NS if self._is_file else min(wanted_ns, MAX_STRETCH_NS)
-        return self._age_ns >= max(wanted_ns, ROUND_NS) or self.is_full()
+        return self._age_ns >= max(wanted_ns, ROUND_NS)
 
-    def is_full(self) -> bool:
-        return self.stretch.rows >= MAX_STRETCH_ROWS or len(self.stretch.work) >= _MAX_PARTS
+    def has_room(self, rows: int) -> bool:
+        return self.stretch.rows + rows <= MAX_STRETCH_ROWS and len(self.stretch.work) < _MAX_PARTS
 
     def close(self, calls: RecentColumns[Calls], is_last: bool = False) -> None:
         """Whether a stretch is examined depends on those before it, never on what it holds."""
@@ -115,8 +115,8 @@ class Watch:
         if sums not in self._lanes:
             self._lanes[sums] = _LaneWatch(sums, limits, self._shapes, self._is_file)
         lane = self._lanes[sums]
-        if lane.is_full():
-            self._round(0)
+        if not lane.has_room(sum(len(timed.rows) for timed in work.values())):
+            self._round(0, closes=[sums])
         for kind, timed in work.items():
             if kind == Kind.MIGRATION:
                 sums.symptoms.add_migrations(timed.rows)
@@ -144,7 +144,7 @@ class Watch:
             self._interrupt()
         self._losses = losses
         if heartbeat.paused_ns or heartbeat.down:
-            self._round(0, closes=True)
+            self._round(0, closes=self._lanes)
             self._interrupt()
         if now_ns - self._round_ns >= ROUND_NS:
             self._round(now_ns - self._round_ns)
@@ -154,19 +154,21 @@ class Watch:
                 sums.symptoms.history.mark(now_ns, partial(work_totals, sums))
 
     def finish(self) -> None:
-        self._round(0, closes=True, is_last=True)
+        self._round(0, closes=self._lanes, is_last=True)
         self._interrupt()
         self._lanes.clear()
         self._calls.forget_below(MAX_TIME_NS)
         self._losses = 0
 
-    def _round(self, passed_ns: int, closes: bool = False, is_last: bool = False) -> None:
+    def _round(
+        self, passed_ns: int, closes: Collection[WorkSums] = (), is_last: bool = False
+    ) -> None:
         name = self._marked.name
         marked = NO_SPANS if name is None else self._marked.take(is_last)
         self._range_rows = 0
         for lane in self._lanes.values():
             lane.count_steps(name, marked, is_last)
-            if lane.is_due(passed_ns) or closes:
+            if lane.is_due(passed_ns) or lane.sums in closes:
                 lane.close(self._calls, is_last)
         self._forget_calls()
 
