@@ -28,7 +28,9 @@ BASELINE_RECORDS = 100_000
 PROBE_RECORDS = 900_000
 FULL_RATE = 300_000
 USUAL_RATE = 10_000
-FULL_S = 10
+FULL_S = 20
+AGGREGATOR_S = 40
+"""Findings examine one stretch in this time, so their share is what it is in a long run."""
 USUAL_S = 31
 WARM_UP_S = 40
 """Until the flight recorder is full and steps are found, as for all but a job's first minute."""
@@ -98,7 +100,7 @@ def _probe() -> None:
 
 
 def _aggregator() -> None:
-    for workload in _workloads(FULL_RATE, FULL_S):
+    for workload in _workloads(FULL_RATE, AGGREGATOR_S):
         messages = aggregator.encode_messages(workload)
         maps = baseline.encode_records(workload, BASELINE_RECORDS)
         theirs, ours = [], []

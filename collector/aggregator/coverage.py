@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.aggregator.intervals import Spans
+from gpucollect.collector.aggregator.intervals import Chunk
 from gpucollect.collector.records import Int64s
 
 BIN_NS = 1_000_000
@@ -23,12 +23,10 @@ class Coverage:
     def __init__(self) -> None:
         self._pages: dict[int, NDArray[np.uint8]] = {}
 
-    def add(self, spans: Spans) -> int:
-        """Adds a union, and returns the time that it newly covers."""
-        if not len(spans.starts):
-            return 0
-        first_bin = int(spans.starts[0]) // BIN_NS
-        covered = _covered_by_bin(spans, first_bin)
+    def add(self, chunk: Chunk) -> int:
+        """Returns the time that it newly covers."""
+        first_bin = chunk.first_ns // BIN_NS
+        covered = _covered_by_bin(chunk, first_bin)
         grown_ns = 0
         while len(covered):
             page, offset = divmod(first_bin, _BINS_PER_PAGE)
@@ -55,16 +53,17 @@ class Coverage:
         return int(running_ns[-1])
 
 
-def _covered_by_bin(spans: Spans, first_bin: int) -> Int64s:
-    last_bin = int(spans.ends[-1]) // BIN_NS
-    edges = np.arange(first_bin + 1, last_bin + 2) * BIN_NS
-    begun = spans.starts.searchsorted(edges)
-    # Several times faster than a running sum over every span.
-    firsts = np.concatenate([[0], begun[:-1]])
-    lengths_ns = np.zeros(len(spans.starts) + 1, np.int64)
-    np.subtract(spans.ends, spans.starts, out=lengths_ns[:-1])
-    covered: Int64s = np.add.reduceat(lengths_ns, firsts) * (begun > firsts)
-    beyond_edge = np.maximum(spans.ends[begun - 1] - edges, 0)
-    covered -= beyond_edge
-    covered[1:] += beyond_edge[:-1]
+def _covered_by_bin(chunk: Chunk, first_bin: int) -> Int64s:
+    starts, ends = chunk.offsets
+    inner_edges = np.arange(first_bin + 1, (chunk.last_ns - 1) // BIN_NS + 1) * BIN_NS
+    edges = (inner_edges - chunk.origin_ns).astype(starts.dtype)
+    begun = np.concatenate([[0], starts.searchsorted(edges), [len(starts)]])
+    lengths_ns = np.zeros(len(starts) + 1, starts.dtype)
+    np.subtract(ends, starts, out=lengths_ns[:-1])
+    # Each span counts in the bin where it begins. What lies beyond an edge then moves on.
+    sums_ns = np.add.reduceat(lengths_ns, begun[:-1], dtype=starts.dtype).astype(np.int64)
+    covered: Int64s = sums_ns * (begun[1:] > begun[:-1])
+    beyond_edge = np.maximum(ends[begun[1:-1] - 1].astype(np.int64) - edges, 0)
+    covered[:-1] -= beyond_edge
+    covered[1:] += beyond_edge
     return covered

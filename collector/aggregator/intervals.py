@@ -21,8 +21,9 @@ class Spans(NamedTuple):
 
     def cut(self, time_ns: int) -> tuple["Spans", "Spans"]:
         """The parts of a union that lie before and after a time."""
-        begun = int(self.starts.searchsorted(time_ns))
-        ended = int(self.ends.searchsorted(time_ns, "right"))
+        key = self.starts.dtype.type(time_ns)  # Any other type would have the arrays converted.
+        begun = int(self.starts.searchsorted(key))
+        ended = int(self.ends.searchsorted(key, "right"))
         ends, starts = self.ends[:begun], self.starts[ended:]
         if ended < begun:
             ends, starts = ends.copy(), starts.copy()
@@ -56,41 +57,45 @@ def union(spans: Spans) -> Spans:
     return Spans(starts[edges[:-1]], ends[edges[1:]])
 
 
-class _Chunk:
-    """A union. Those that are only kept in case a record is late take half the room."""
+class Chunk(NamedTuple):
+    """A union that is not empty, as offsets from `origin_ns`. Offsets of 32 bits halve its room."""
 
-    __slots__ = ("_is_shrunk", "_spans", "count", "first_ns", "last_ns")
+    offsets: Spans
+    origin_ns: int = 0
 
-    def __init__(self, spans: Spans) -> None:
-        self._spans = spans
-        self._is_shrunk = False
-        self.count = len(spans.starts)
-        self.first_ns, self.last_ns = int(spans.starts[0]), int(spans.ends[-1])
+    @property
+    def first_ns(self) -> int:
+        return self.origin_ns + int(self.offsets.starts[0])
 
-    def shrink(self) -> None:
-        """To offsets from its start. Always a copy, which lets go of any longer array."""
-        if not self._is_shrunk:
-            layout = np.uint32 if self.last_ns - self.first_ns <= _MAX_OFFSET_NS else np.int64
-            offsets = np.empty((2, self.count), layout)
-            for times_ns, row in zip(self._spans, offsets, strict=True):
-                np.subtract(times_ns, self.first_ns, out=row, casting="unsafe")
-            self._spans, self._is_shrunk = Spans(*offsets), True
+    @property
+    def last_ns(self) -> int:
+        return self.origin_ns + int(self.offsets.ends[-1])
+
+    def shrunk(self) -> "Chunk":
+        """A copy, which lets go of any longer array, unless it has an origin already."""
+        if self.origin_ns:
+            return self
+        first_ns = self.first_ns
+        layout = np.uint32 if self.last_ns - first_ns <= _MAX_OFFSET_NS else np.int64
+        offsets = np.empty((2, len(self.offsets.starts)), layout)
+        for times_ns, row in zip(self.offsets, offsets, strict=True):
+            np.subtract(times_ns, first_ns, out=row, casting="unsafe")
+        return Chunk(Spans(*offsets), first_ns)
 
     def spans(self) -> Spans:
-        if not self._is_shrunk:
-            return self._spans
-        starts, ends = (np.add(each, self.first_ns, dtype=np.int64) for each in self._spans)
-        return Spans(starts, ends)
+        if not self.origin_ns and self.offsets.starts.dtype == np.int64:
+            return self.offsets
+        return Spans(*(np.add(each, self.origin_ns, dtype=np.int64) for each in self.offsets))
 
 
 class IntervalSet:
     """A growing union, kept in chunks so that adding recent spans touches only its tail."""
 
     def __init__(self) -> None:
-        self._chunks: deque[_Chunk] = deque()
+        self._chunks: deque[Chunk] = deque()
 
     def __len__(self) -> int:
-        return sum([chunk.count for chunk in self._chunks])
+        return sum([len(chunk.offsets.starts) for chunk in self._chunks])
 
     def add(self, spans: Spans) -> int:
         """Adds a union, and returns the time that it newly covers."""
@@ -99,26 +104,27 @@ class IntervalSet:
         tail = self._take_after(int(spans.starts[0]))
         merged = union(joined([tail, spans])) if len(tail.starts) else spans
         if self._chunks:
-            self._chunks[-1].shrink()
-        self._chunks.append(_Chunk(merged))
+            self._chunks[-1] = self._chunks[-1].shrunk()
+        self._chunks.append(Chunk(merged))
         return merged.length_ns() - tail.length_ns()
 
-    def take_before(self, time_ns: int) -> Spans:
+    def take_before(self, time_ns: int) -> list[Chunk]:
         taken = []
-        while self._chunks and self._chunks[0].first_ns < time_ns:
-            before, after = self._chunks.popleft().spans().cut(time_ns)
-            taken.append(before)
-            if len(after.starts):
-                self._chunks.appendleft(_Chunk(after))
-                break
-        return joined(taken)
+        while self._chunks and self._chunks[0].last_ns <= time_ns:
+            taken.append(self._chunks.popleft())
+        if self._chunks and self._chunks[0].first_ns < time_ns:
+            offsets, origin_ns = self._chunks[0]
+            before, after = offsets.cut(time_ns - origin_ns)
+            taken.append(Chunk(before, origin_ns))
+            self._chunks[0] = Chunk(after, origin_ns)
+        return taken
 
     def start_of_last(self, count: int) -> int:
-        """A time after which the latest `count` spans lie; 0 if there are no more than that."""
-        for chunk in reversed(self._chunks):
-            if count < chunk.count:
-                return int(chunk.spans().ends[-count - 1])
-            count -= chunk.count
+        """When the latest `count` spans begin; 0 if there are no more than that."""
+        for (_, ends), origin_ns in reversed(self._chunks):
+            if count < len(ends):
+                return origin_ns + int(ends[-count - 1])
+            count -= len(ends)
         return 0
 
     def _take_after(self, time_ns: int) -> Spans:
@@ -128,5 +134,5 @@ class IntervalSet:
             kept = int(ends.searchsorted(time_ns, "right"))
             taken.append(Spans(starts[kept:], ends[kept:]))
             if kept:
-                self._chunks.append(_Chunk(Spans(starts[:kept], ends[:kept])))
+                self._chunks.append(Chunk(Spans(starts[:kept], ends[:kept])))
         return joined(taken[::-1])

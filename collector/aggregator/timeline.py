@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpucollect.collector.aggregator.coverage import BIN_NS, Coverage
-from gpucollect.collector.aggregator.intervals import IntervalSet, Spans, joined, union
+from gpucollect.collector.aggregator.intervals import Chunk, IntervalSet, Spans, joined, union
 from gpucollect.collector.report import Times
 
 EXACT_NS = 5 * 10**9
@@ -41,17 +41,20 @@ class _Track:
         if not len(spans.starts) or spans.starts[0] >= horizon_ns:
             return self.recent.add(spans)
         late, timely = spans.cut(horizon_ns)
-        return self._remember(late, horizon_ns) + self.recent.add(timely)
+        return self._remember(Chunk(late), horizon_ns) + self.recent.add(timely)
 
     def settle(self, horizon_ns: int) -> None:
-        self._remember(self.recent.take_before(horizon_ns), horizon_ns)
+        for chunk in self.recent.take_before(horizon_ns):
+            self._remember(chunk, horizon_ns)
         self._past.forget_before(horizon_ns - REMEMBERED_NS)
 
-    def _remember(self, spans: Spans, horizon_ns: int) -> int:
+    def _remember(self, chunk: Chunk, horizon_ns: int) -> int:
         oldest_ns = horizon_ns - REMEMBERED_NS
-        if len(spans.starts) and spans.starts[0] < oldest_ns:
-            spans = spans.cut(oldest_ns)[1]
-        return self._past.add(spans)
+        if chunk.last_ns <= oldest_ns:
+            return 0
+        if chunk.first_ns < oldest_ns:
+            chunk = Chunk(chunk.spans().cut(oldest_ns)[1])
+        return self._past.add(chunk)
 
 
 class Timeline:

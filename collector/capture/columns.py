@@ -18,6 +18,7 @@ Planes = NDArray[np.uint8]
 """A row for each byte of a layout, and a column for each record."""
 
 _WORD_BYTES = 8
+_FEW_ROWS = 1024
 _WITH_CORRELATIONS = (
     Kind.KERNEL,
     Kind.TIMED_KERNEL,
@@ -60,7 +61,7 @@ def _transpose(data: bytes | memoryview, width: int) -> Planes:
 
 
 def _code(sections: Sequence[Section], kind: int) -> list[Planes]:
-    """Transposes words first, and then only those bytes that are ever set, which are few."""
+    """Transposing whole words first gives each field an array of its own to be worked on."""
     width = LAYOUTS[kind].itemsize // _WORD_BYTES
     parts = [np.frombuffer(each.data, "<i8").reshape(-1, width).T for each in sections]
     edges = [0, *accumulate(part.shape[1] for part in parts)]
@@ -68,15 +69,26 @@ def _code(sections: Sequence[Section], kind: int) -> list[Planes]:
     np.concatenate(parts, axis=1, out=words)
     firsts = np.array(edges[:-1])
     _take_differences(words, kind, firsts)
-    # A section's first row holds whole times, and would make every byte look needed.
-    first_rows = np.ascontiguousarray(words[:, firsts].T).view(np.uint8)
-    words[:, firsts] = 0
-    planes = np.zeros((width * _WORD_BYTES, edges[-1]), np.uint8)
-    by_word = words.view(np.uint8)
-    for byte in np.bitwise_or.reduce(words, axis=1).view(np.uint8).nonzero()[0].tolist():
-        planes[byte] = by_word[byte // _WORD_BYTES, byte % _WORD_BYTES :: _WORD_BYTES]
-    planes[:, firsts] = first_rows.T
+    planes = _planes(words, firsts)
     return [planes[:, begin:end] for begin, end in pairwise(edges)]
+
+
+def _planes(words: Int64s, firsts: Int64s) -> Planes:
+    """Of many rows, only those bytes are moved that are ever set, which are few."""
+    width, count = words.shape
+    by_byte = words.view(np.uint8).reshape(width, count, _WORD_BYTES).transpose(0, 2, 1)
+    if count < _FEW_ROWS:
+        return by_byte.reshape(-1, count)
+    # A section's first row holds whole times, and would make every byte look needed.
+    first_rows = by_byte[:, :, firsts]
+    words[:, firsts] = 0
+    is_set = np.bitwise_or.reduce(words, axis=1).view(np.uint8)
+    planes = np.zeros(by_byte.shape, np.uint8)
+    for byte in is_set.nonzero()[0].tolist():
+        place = divmod(byte, _WORD_BYTES)
+        planes[place] = by_byte[place]
+    planes[:, :, firsts] = first_rows
+    return planes.reshape(-1, count)
 
 
 def _take_differences(words: Int64s, kind: int, firsts: Int64s) -> None:

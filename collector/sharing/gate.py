@@ -100,7 +100,8 @@ class Gate:
             stream = self._open(uid, header.stream, header.process)
         if stream is None:
             return Admitted(kept)
-        stream.samples_taken_out += message.records - kept.records
+        if kept is not message:
+            stream.samples_taken_out += message.records - kept.records
         return self._metered(stream, not_counting(kept, stream.samples_taken_out), size_bytes)
 
     def _open(self, uid: int, stream_id: int, process: Process) -> _Stream:
