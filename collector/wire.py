@@ -19,7 +19,6 @@ MAX_HEADER_BYTES = 1 << 20
 _PREFIX = struct.Struct("<2sHI")
 _ALIGNMENT = 8
 _HEADER_DECODER = msgspec.msgpack.Decoder(Header)
-_BAD_HEADER = (ValueError, TypeError, RecursionError, msgspec.DecodeError, msgpack.UnpackException)
 
 
 class Reply(bytes, Enum):
@@ -80,10 +79,15 @@ def _check_prefix(view: memoryview) -> int:
 
 def _decode_header(view: memoryview) -> Header:
     try:
-        try:
-            return _HEADER_DECODER.decode(view)
-        except UnicodeDecodeError:  # The probe sends names as it finds them.
-            fields = msgpack.unpackb(view, unicode_errors="backslashreplace")
-            return msgspec.convert(fields, Header)
-    except _BAD_HEADER as error:
+        return _HEADER_DECODER.decode(view)
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return _decode_leniently(view)
+
+
+def _decode_leniently(view: memoryview) -> Header:
+    """The probe sends names as it finds them, and msgspec's own decoder refuses bad UTF-8."""
+    try:
+        fields = msgpack.unpackb(view, unicode_errors="backslashreplace")
+        return msgspec.convert(fields, Header)
+    except (ValueError, TypeError, msgspec.ValidationError, msgpack.UnpackException) as error:
         raise WireError(f"bad message header: {error}") from error

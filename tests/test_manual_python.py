@@ -35,7 +35,7 @@ def test_the_api_example_prints_a_recording(tmp_path, monkeypatch, capsys):
 
 def test_the_new_reader_feeds_the_new_finding(tmp_path, monkeypatch):
     reader = run_example("architecture.md", "KERNEL_LIST")["KERNEL_LIST"]
-    finding = run_example("architecture.md", "FindingKind(")["IDLE"]
+    finding = run_example("architecture.md", "per_rank(")["IDLE"]
     monkeypatch.setattr(formats, "FORMATS", (*formats.FORMATS, reader))
     monkeypatch.setattr(ranking.find_all, "__defaults__", ((*kinds.KINDS, finding),))
     path = tmp_path / "kernels.txt"

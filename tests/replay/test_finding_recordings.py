@@ -117,6 +117,7 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path, head, filling, message):
 
 def test_progress_shows_only_on_a_terminal_and_is_erased(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "DELAY_S", 0)
+    monkeypatch.setattr(progress, "_MIN_BUSY_SHARE", 0)  # Or a busy machine would hide the bar.
     monkeypatch.setenv("TERM", "xterm")
     path = saved(tmp_path, NSYS_TRACE, "t\x1b.csv")
     read(path)

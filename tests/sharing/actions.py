@@ -6,8 +6,6 @@ import sys
 from contextlib import closing
 from unittest import mock
 
-import gpucollect.collector.flight.client
-import gpucollect.collector.flight.files  # noqa: F401 - the second user cannot import later
 from gpucollect.cli import main, snapshot  # noqa: F401
 from gpucollect.collector.sender import Sender
 from tests.support.commands import PATIENCE_S

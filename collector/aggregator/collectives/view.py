@@ -14,6 +14,7 @@ from gpucollect.collector.aggregator.collectives.launch_join import Joined, Laun
 from gpucollect.collector.aggregator.collectives.roster import Member
 from gpucollect.collector.aggregator.collectives.sums import CollectiveSums
 from gpucollect.collector.aggregator.collectives.waits import JOINT_OPS
+from gpucollect.collector.aggregator.intake import ROUND_NS
 from gpucollect.collector.aggregator.runs import Account, Run
 from gpucollect.collector.messages import MAX_COMMUNICATORS, Communicator, Heartbeat, Name, Process
 from gpucollect.collector.nccl.operations import Flag
@@ -21,7 +22,6 @@ from gpucollect.collector.records import Int64s, Rows
 
 _END_OF_TIME_NS = (1 << 63) - 1
 _MAX_BLIND_BEAT_NS = 10**9
-_JOIN_EVERY_NS = 3 * 10**9
 _COPY_ENGINE = int(Flag.COPY_ENGINE)
 _AS_COPIES = int(Flag.COPY_ENGINE | Flag.ITEMISED)
 
@@ -126,7 +126,7 @@ class StreamCollectives:
         self, now_ns: int, is_last: bool, can_wait: bool
     ) -> Iterator[tuple[Copies, str | None]]:
         """Gives the copies that were held back, each with its communicator's label."""
-        can_wait &= 0 <= self._elapsed_ns - self._joined_ns < _JOIN_EVERY_NS
+        can_wait &= 0 <= self._elapsed_ns - self._joined_ns < ROUND_NS
         self._joined_ns = self._joined_ns if can_wait else self._elapsed_ns
         if joined := self._join.join(is_last, can_wait):
             self._book_joined(joined)

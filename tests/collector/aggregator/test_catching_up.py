@@ -1,0 +1,96 @@
+"""Under a daemon a busy stream is booked in long rounds, and whenever someone looks."""
+
+import signal
+from contextlib import closing
+
+import pytest
+
+import gpucollect
+from gpucollect.collector.aggregator.kernel_labels import USUAL_LABELS
+from gpucollect.collector.endpoint import Endpoint
+from gpucollect.collector.messages import End, Process
+from gpucollect.collector.records import Kind
+from gpucollect.collector.sender import Sender
+from gpucollect.collector.stream_writer import StreamWriter
+from tests.support.scrape import scrape_of
+from tests.support.streams import MS, SECOND, T0, Rank, aggregate, kernels, rows, times_of
+
+BEAT_NS = 200 * MS
+LAUNCHES = 100
+
+
+def under_a_daemon(rank):
+    return aggregate([*StreamWriter(Process("daemon")).describe(), *rank.hello])
+
+
+def busy_beat(rank, number, shape=1, step_ns=0, length_ns=1000):
+    now_ns = number * BEAT_NS + step_ns
+    starts = range(now_ns - BEAT_NS, now_ns, BEAT_NS // LAUNCHES)
+    work = kernels([(start, start + length_ns) for start in starts], shape)
+    return rank.beat(now_ns, work, observed=BEAT_NS, elapsed=number * BEAT_NS)
+
+
+def test_unseen_a_stream_waits_twenty_heartbeats_and_a_look_waits_for_none():
+    rank = Rank()
+    aggregator = under_a_daemon(rank)
+    booked = []
+    for number in range(1, 43):
+        aggregator.ingest(busy_beat(rank, number))
+        if number == 22:
+            aggregator.catch_up()
+        booked.append(aggregator.report().totals.kernels // LAUNCHES)
+    assert booked == [0] * 19 + [20, 20] + [22] * 20 + [42]
+    assert times_of(aggregator).observed_ns == 42 * BEAT_NS
+
+
+def test_a_look_between_heartbeats_leaves_the_rows_whose_ranges_are_still_to_come():
+    rank = Rank()
+    aggregator = under_a_daemon(rank)
+    aggregate(
+        [rank.beat(0, {Kind.RANGE: rows(Kind.RANGE, [(-9, -8)], name=2, thread=7)})], aggregator
+    )
+    launch = {Kind.API_CALL: rows(Kind.API_CALL, [(210 * MS, 211 * MS)], correlation=5, thread=7)}
+    work = kernels([(212 * MS, 215 * MS)], correlation=5)
+    aggregate([busy_beat(rank, 1), rank.writer.batch(T0 + 220 * MS, launch | work)], aggregator)
+    aggregator.catch_up()
+    assert aggregator.report().totals.kernels == LAUNCHES
+    around = {Kind.RANGE: rows(Kind.RANGE, [(205 * MS, 230 * MS)], name=1, thread=7)}
+    aggregate([rank.beat(2 * BEAT_NS, around, end=End.FINISHED)], aggregator)
+    longest = aggregator.report().ranges()[0]
+    assert (longest.name, longest.operations, longest.gpu_ns) == ("gemm", 1, 3 * MS)
+
+
+@pytest.mark.parametrize("step_s", [-3600, -2, 2, 3600])
+def test_a_clock_step_inside_a_round_changes_no_time(step_s):
+    rank = Rank()
+    beats = (
+        busy_beat(rank, number, step_ns=step_s * SECOND * (number > 14), length_ns=MS)
+        for number in range(1, 61)
+    )
+    aggregator = aggregate(beats, under_a_daemon(rank))
+    aggregator.finish()
+    times = times_of(aggregator)
+    assert (times.busy_ns, times.span_ns) == (60 * LAUNCHES * MS, 60 * BEAT_NS - MS)
+    assert aggregator.report().totals.late_records == 0
+
+
+def test_a_scrape_is_current_and_its_capture_replays_to_the_same_labels(serve, tmp_path):
+    """The short kernels take every label only because a scrape comes before the longer one."""
+    rank = Rank(names=[f"k{number}" for number in range(USUAL_LABELS + 1)])
+    short = [number % USUAL_LABELS + 1 for number in range(LAUNCHES)]
+    capture = tmp_path / "c.gpucap"
+    daemon = serve("--capture", capture)
+    with closing(Sender(Endpoint(serve.socket), pytest.fail)) as sender:
+
+        def send(*messages):
+            for message in messages:
+                sender.send(message)
+            assert sender.wait_until_booked()
+            return daemon.scrape().by("kernel_launches_total", "kernel")
+
+        assert sum(send(*rank.hello, busy_beat(rank, 1, short)).values()) == LAUNCHES
+        longer = busy_beat(rank, 2, USUAL_LABELS + 1, length_ns=50)
+        live = send(longer, rank.beat(3 * BEAT_NS, end=End.FINISHED))
+    daemon.finish(signal.SIGTERM)
+    assert live["other"] == LAUNCHES
+    assert scrape_of(gpucollect.load(capture)).by("kernel_launches_total", "kernel") == live
