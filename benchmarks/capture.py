@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.live_workload import beats
 from benchmarks.trace_folder import TiledTrace, event_texts
 from benchmarks.workload import REAL_TRACE, Workload
 from gpucollect.collector.capture.writer import CaptureWriter
@@ -75,7 +76,7 @@ def _sizes(trace: str) -> Sizes:
     workload = _workload(packed)
     if workload.records != len(events):
         raise ValueError(f"{len(events)} events gave {workload.records} records")
-    capture = bytes_per_record(workload.messages(), len(events))
+    capture = bytes_per_record([x for own in beats(workload, 0, 1) for x in own], len(events))
     return Sizes(len(events), capture, len(packed) / len(events))
 
 

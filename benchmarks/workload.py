@@ -11,16 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gpucollect.collector.messages import Device, Heartbeat, Message, Process
+from gpucollect.collector.messages import Device, Message
 from gpucollect.collector.records import LAYOUTS, RANGE, Kind, Rows
-from gpucollect.collector.stream_writer import StreamWriter
 from gpucollect.replay.readers.formats import open_recordings
 from gpucollect.replay.synthetic.job import SyntheticJob
 
 REAL_TRACE = "kineto/a100_ddp_nccl_meta_rank0of2.json.gz"
 ROWS_PER_MESSAGE = 4096
-MESSAGES_PER_HEARTBEAT = 10
-"""The probe's message size, and its five heartbeats a second at about 200,000 records a second."""
+"""As the probe has them."""
 
 _RECORDED_CALLS = ("Launch", "Memcpy", "Memset", "Synchronize", "WaitEvent", "Malloc", "Free")
 _JITTER_NS = 64
@@ -39,24 +37,6 @@ class Workload:
     @property
     def records(self) -> int:
         return sum(len(rows) for rows in self.rows.values())
-
-    def messages(self) -> list[Message]:
-        writer = StreamWriter(Process("cupti", "bench", 0))
-        return [
-            *writer.describe(self.devices, self.names, self.shapes),
-            *self._batches(writer),
-        ]
-
-    def _batches(self, writer: StreamWriter) -> Iterator[Message]:
-        starts = np.sort(np.concatenate([rows["start_ns"] for rows in self.rows.values()]))
-        edges = [*starts[::ROWS_PER_MESSAGE].tolist(), int(starts[-1]) + 1]
-        cuts = {kind: rows["start_ns"].searchsorted(edges) for kind, rows in self.rows.items()}
-        for index, time_ns in enumerate(edges[1:]):
-            rows = {
-                kind: self.rows[kind][cut[index] : cut[index + 1]] for kind, cut in cuts.items()
-            }
-            beats = (index + 1) % MESSAGES_PER_HEARTBEAT == 0 or time_ns == edges[-1]
-            yield writer.batch(time_ns, rows, Heartbeat(time_ns - edges[0]) if beats else None)
 
 
 def load_workload(records: int) -> Workload:

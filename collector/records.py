@@ -15,6 +15,7 @@ Rows = NDArray[Any]
 """A structured array in one of the layouts below."""
 
 Int64s = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 UNKNOWN = -1
 """A signed field that the source could not fill."""

@@ -28,6 +28,6 @@ def _scaled(value: int, units: tuple[tuple[int, str], ...], smallest: str) -> st
     for step, unit in units:
         if value >= step:
             scaled = value / step
-            decimals = 2 if scaled < 10 else 1 if scaled < 100 else 0
+            decimals = 2 if round(scaled, 2) < 10 else 1 if round(scaled, 1) < 100 else 0
             return f"{scaled:.{decimals}f} {unit}"
     return f"{value} {smallest}"

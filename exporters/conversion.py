@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from gpucollect.collector.atomic import open_atomically
 from gpucollect.collector.capture.parts import rotated_parts
 from gpucollect.collector.errors import GpucollectError, Notify
-from gpucollect.exporters.atomic import open_atomically
 from gpucollect.exporters.capture_file import write_capture
 from gpucollect.exporters.chrome.trace import write_chrome_trace
 from gpucollect.exporters.csv_records import write_csv

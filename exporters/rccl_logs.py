@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from gpucollect.collector.atomic import OccupiedError, open_atomically
 from gpucollect.collector.errors import GpucollectError, Notify
-from gpucollect.exporters.atomic import OccupiedError, open_atomically
 from gpucollect.replay.rccl.binary import NEWER, OLDER, Layout, write_binary
 from gpucollect.replay.rccl.calls import COLLECTIVES, Call, LogError
 from gpucollect.replay.rccl.log_set import SANITIZED, STANDARD, TEXT, Base, Log, find_logs

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from gpucollect.collector.atomic import open_atomically
 from gpucollect.collector.messages import (
     MAX_DEVICES,
     MAX_LABEL_LENGTH,
@@ -17,7 +18,6 @@ from gpucollect.collector.messages import (
 )
 from gpucollect.collector.nccl.operations import Flag, Op
 from gpucollect.collector.records import NO_DEVICE, UNKNOWN, Direction, Kind, Memory
-from gpucollect.exporters.atomic import open_atomically
 from gpucollect.exporters.capture_file import write_capture
 from gpucollect.replay.readers.imported import ImportedProcess, as_recordings
 from gpucollect.replay.readers.rows import RowCollector

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucollect.collector.aggregator.arrays import grown
-from gpucollect.collector.kernels.occupancy import Fill, Floats
-from gpucollect.collector.records import Int64s
+from gpucollect.collector.kernels.occupancy import Fill
+from gpucollect.collector.records import Floats, Int64s
 
 _FIGURES = 3
 _DIGITS = 9

@@ -1,14 +1,11 @@
-"""Turns kept messages into a capture, a piece at a time, and saves pieces as a private file."""
+"""Turns kept messages, or a saved file, into the small pieces of a capture."""
 
-import os
 import socket
-import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from gpucollect.collector.capture.pieces import capture_pieces
-from gpucollect.collector.errors import GpucollectError, os_reason
 from gpucollect.collector.flight.kept import Kept, readable
 
 # Small, since intake waits while a piece is packed.
@@ -25,17 +22,3 @@ def file_pieces(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while piece := file.read(_PIECE_BYTES):
             yield piece
-
-
-def save_privately(path: Path, pieces: Iterable[bytes]) -> None:
-    """The file appears whole or not at all."""
-    try:
-        descriptor, draft = tempfile.mkstemp(".tmp", ".gpucollect-", path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines(pieces)
-            os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    except OSError as error:
-        raise GpucollectError(f"{path}: cannot write: {os_reason(error)}") from error

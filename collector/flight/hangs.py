@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpucollect.collector.atomic import save_privately
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.flight.files import save_privately, snapshot_pieces
+from gpucollect.collector.flight.files import snapshot_pieces
 from gpucollect.collector.flight.kept import Kept
 
 KEPT_PER_USER = 4

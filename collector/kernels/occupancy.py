@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gpucollect.collector.messages import Limits
-from gpucollect.collector.records import Int64s, Rows
-
-Floats = NDArray[np.float64]
+from gpucollect.collector.records import Floats, Int64s, Rows
 
 WARP_SIZE = 32
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats, resident_blocks
+from gpucollect.collector.kernels.occupancy import resident_blocks
 from gpucollect.collector.messages import Limits
-from gpucollect.collector.records import Rows
+from gpucollect.collector.records import Floats, Rows
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.exporters.plots import marks
 from gpucollect.exporters.plots.figures import new_figure
 from gpucollect.exporters.plots.launch_lanes import draw_lane

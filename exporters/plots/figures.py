@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpucollect.collector.atomic import write_atomically
 from gpucollect.collector.errors import GpucollectError
 from gpucollect.collector.text import printable
-from gpucollect.exporters.atomic import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

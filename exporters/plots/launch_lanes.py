@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.exporters.plots import marks
 from gpucollect.replay.analysis.blocks.scenario import Launch
 

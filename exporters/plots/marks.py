@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.exporters.plots.figures import POINTS_PER_INCH, literal
 
 if TYPE_CHECKING:

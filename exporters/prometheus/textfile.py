@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from gpucollect.collector.atomic import write_atomically
 from gpucollect.collector.errors import GpucollectError, Notify
-from gpucollect.exporters.atomic import write_atomically
 
 INTERVAL_S = 2.0
 

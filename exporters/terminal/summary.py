@@ -16,6 +16,7 @@ from gpucollect.exporters.terminal.counters import counters_table
 from gpucollect.exporters.terminal.findings import findings_table
 from gpucollect.exporters.terminal.links import link_sections
 from gpucollect.exporters.terminal.matrix import known_size, matrix_table
+from gpucollect.exporters.terminal.prose import encodable_in
 from gpucollect.exporters.terminal.steps import steps_table
 from gpucollect.exporters.terminal.table import table
 from gpucollect.exporters.terminal.trust import trust_text
@@ -38,8 +39,7 @@ def print_summary(report: Report, file: IO[str]) -> None:
             console.print(body)
         console.print(Text(f"\n{trust_text(report)}"), soft_wrap=True)
     text = "".join(line.rstrip() + "\n" for line in captured.get().splitlines())
-    encoding = getattr(file, "encoding", None) or "utf-8"
-    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.write(encodable_in(file, text))
 
 
 def _heading(report: Report) -> Iterator[str]:

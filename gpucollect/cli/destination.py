@@ -10,8 +10,8 @@ from typing import IO
 
 import click
 
+from gpucollect.collector.atomic import write_atomically
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.exporters.atomic import write_atomically
 
 _FORMATS = {"json": "json", "html": "html", "htm": "html", "csv": "csv", "png": "png", "svg": "svg"}
 

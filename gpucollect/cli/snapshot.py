@@ -69,7 +69,7 @@ def _nearest(run: str | None) -> tuple[list[Endpoint], str | None]:
 
 
 def _save(output: Path, pieces: Iterable[bytes]) -> None:
-    from gpucollect.collector.flight.files import save_privately
+    from gpucollect.collector.atomic import save_privately
 
     if output.suffix.lower() not in _CONVERTED:
         save_privately(output, pieces)

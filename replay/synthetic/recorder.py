@@ -14,6 +14,7 @@ from gpucollect.collector.records import (
     SHAPE,
     UNKNOWN,
     Direction,
+    Floats,
     Kind,
     Memory,
     Rows,
@@ -21,7 +22,7 @@ from gpucollect.collector.records import (
 from gpucollect.replay.synthetic import model
 from gpucollect.replay.synthetic.fault_kinds import RANKS
 from gpucollect.replay.synthetic.model import Collective, Copy, Deed, Fill, Join, Kernel, Plan
-from gpucollect.replay.synthetic.simulation import Floats, Step
+from gpucollect.replay.synthetic.simulation import Step
 
 _CALLS: dict[type, str] = {
     Kernel: "cudaLaunchKernel",

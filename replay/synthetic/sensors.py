@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from gpucollect.collector.records import DEVICE_SAMPLE, LINK_SAMPLE, UNKNOWN, Direction, Kind, Rows
+from gpucollect.collector.records import (
+    DEVICE_SAMPLE,
+    LINK_SAMPLE,
+    UNKNOWN,
+    Direction,
+    Floats,
+    Kind,
+    Rows,
+)
 from gpucollect.replay.synthetic import model
 from gpucollect.replay.synthetic.fault_kinds import RANKS
 from gpucollect.replay.synthetic.model import Collective, Copy, Deed, Kernel, Plan
-from gpucollect.replay.synthetic.simulation import Floats, Step, mask
+from gpucollect.replay.synthetic.simulation import Step, mask
 
 _GIB = 1 << 30
 _IDLE_MW = 115_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gpucollect.collector.records import Direction, Memory
+from gpucollect.collector.records import Direction, Floats, Memory
 from gpucollect.replay.synthetic.fault_kinds import RANKS
 from gpucollect.replay.synthetic.groups import GROUPS, TENSOR
 from gpucollect.replay.synthetic.model import (
@@ -22,7 +22,6 @@ from gpucollect.replay.synthetic.model import (
     Synchronize,
 )
 
-Floats = NDArray[np.float64]
 NEVER = np.inf
 
 _FIRST_CALL_NS = 1e6

@@ -11,9 +11,9 @@ from gpucollect.collector.aggregator.arrays import sums_by_id
 from gpucollect.collector.aggregator.shapes import ShapeTable
 from gpucollect.collector.aggregator.symptoms.history import Tally
 from gpucollect.collector.aggregator.symptoms.uneven import UnevenShapes
-from gpucollect.collector.kernels.occupancy import Floats, estimate_fill, resident_blocks
+from gpucollect.collector.kernels.occupancy import estimate_fill, resident_blocks
 from gpucollect.collector.messages import Limits
-from gpucollect.collector.records import Int64s, Rows
+from gpucollect.collector.records import Floats, Int64s, Rows
 
 MAX_OCCUPANCY = 0.2
 MAX_BLOCKS_PER_SM = 0.5

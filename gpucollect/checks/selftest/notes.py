@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpucollect.checks.selftest.verdicts import Failed, Skipped
-from gpucollect.exporters.atomic import write_atomically
+from gpucollect.collector.atomic import write_atomically
 
 
 class Notes:

@@ -18,9 +18,9 @@ from gpucollect.checks.selftest.soak import check_soak
 from gpucollect.checks.selftest.torch_checks import check_torch
 from gpucollect.checks.selftest.verdicts import Status, Verdict
 from gpucollect.checks.selftest.work_checks import check_work
+from gpucollect.collector.atomic import write_atomically
 from gpucollect.collector.errors import GpucollectError, Notify, os_reason
 from gpucollect.collector.text import printable
-from gpucollect.exporters.atomic import write_atomically
 
 SCHEMA = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.replay.analysis.schedule import priorities
 from gpucollect.replay.analysis.schedule.placement import Slot, heft, peft
 from gpucollect.replay.analysis.schedule.task_graph import TaskGraph

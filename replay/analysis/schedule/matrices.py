@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gpucollect.collector.errors import GpucollectError, Notify
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.collector.text import shown
 from gpucollect.replay.analysis.schedule.task_graph import (
     MAX_AMOUNT,

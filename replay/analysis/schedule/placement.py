@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.replay.analysis.schedule.priorities import optimistic_ranks, upward_ranks
 from gpucollect.replay.analysis.schedule.task_graph import TaskGraph
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.replay.analysis.schedule.networkx_extra import nx
 from gpucollect.replay.analysis.schedule.task_graph import TaskGraph
 

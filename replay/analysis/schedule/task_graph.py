@@ -7,7 +7,7 @@ from difflib import get_close_matches
 import numpy as np
 
 from gpucollect.collector.errors import GpucollectError
-from gpucollect.collector.kernels.occupancy import Floats
+from gpucollect.collector.records import Floats
 from gpucollect.replay.analysis.schedule.networkx_extra import nx
 
 MAX_PROCESSORS = 1024
