@@ -98,14 +98,22 @@ def test_a_replay_waits_for_a_stopped_daemon_and_drops_nothing(serve, background
     assert (scrape.total("kernel_launches_total"), scrape.total("records_lost_total")) == (5000, 0)
 
 
-def test_a_standing_daemon_keeps_runs_apart_and_then_forgets_them(serve, tmp_path):
-    daemon = serve("--retention", 5)
+def test_a_standing_daemon_keeps_runs_apart(serve, tmp_path):
+    daemon = serve()
     for name in ("first", "second"):
         trace = write_trace(tmp_path / f"{name}.json", small_step())
         gpucollect("replay", trace, "--connect", daemon.endpoint)
     scrape = daemon.scrape()
     assert scrape.by("kernel_launches_total", "run") == {"first": 2, "second": 2}
     assert not scrape.samples("source_up", source="kineto")
+    daemon.finish(signal.SIGTERM)
+
+
+def test_a_standing_daemon_forgets_a_run_that_has_ended(serve, tmp_path):
+    daemon = serve("--retention", 5)
+    trace = write_trace(tmp_path / "only.json", small_step())
+    gpucollect("replay", trace, "--connect", daemon.endpoint)
+    assert daemon.scrape().by("kernel_launches_total", "run") == {"only": 2}
     daemon.scrape_when(lambda scrape: not scrape.samples("kernel_launches_total"))
     daemon.finish(signal.SIGTERM)
 
