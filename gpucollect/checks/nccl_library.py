@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 SONAME = "libnccl.so.2"
 FIRST_WITH_PLUGIN = 22400
-FIRST_WITH_SIZES = 22700
 
 _IN_WHEELS = "nvidia/nccl/lib"
+_FIRST_WITH_SIZES = 22700
 _FIRST_WITH_API_EVENTS = 22800
 _FIRST_WITH_COPY_EVENTS = 22900
 
@@ -30,7 +30,7 @@ def release_name(version: int) -> str:
 
 def gaps(version: int) -> tuple[str, ...]:
     """What a release that loads the plugin does not tell it."""
-    if version < FIRST_WITH_SIZES:
+    if version < _FIRST_WITH_SIZES:
         return (
             "it gives neither the size of a communicator nor GPU timing",
             "graph replays are seen only where they use the network",

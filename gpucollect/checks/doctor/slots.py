@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpucollect.checks.doctor.diagnosis import Check, Status
-from gpucollect.collector.probe.environment import INJECTION_SLOT, LIBRARY
+from gpucollect.collector.probe.environment import INJECTION_SLOT, LIBRARY, NVTX_SLOT
 
 _SLOTS = (
     (INJECTION_SLOT, Status.FAIL, "the driver loads only one tool"),
-    ("NVTX_INJECTION64_PATH", Status.WARN, "NVTX ranges go to that tool alone"),
+    (NVTX_SLOT, Status.WARN, "NVTX ranges go to that tool alone"),
 )
 
 

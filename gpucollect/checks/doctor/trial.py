@@ -11,9 +11,10 @@ from typing import Any
 
 from gpucollect.checks.doctor import attempts
 from gpucollect.collector.errors import os_reason
+from gpucollect.collector.probe.environment import INJECTION_SLOT, NVTX_SLOT
 
 # Another tool's injection is reported, not run.
-_LEFT_OUT = ("CUDA_INJECTION64_PATH", "NVTX_INJECTION64_PATH")
+_LEFT_OUT = (INJECTION_SLOT, NVTX_SLOT)
 _KILL_WAIT_S = 1.0
 
 

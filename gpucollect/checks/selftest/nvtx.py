@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpucollect.checks.selftest.verdicts import require
+from gpucollect.collector.probe.environment import NVTX_SLOT
 
-_SLOT = "NVTX_INJECTION64_PATH"
 _CALLBACKS_TABLE = 1
 _CORE, _CORE2 = 1, 5
 _FUNCTIONS_PER_MODULE = 16
@@ -29,11 +29,11 @@ class Nvtx:
     """A module's table holds the addresses of slots, into which the tool writes its functions."""
 
     def __init__(self) -> None:
-        require(os.environ.get(_SLOT), f"the job was not given {_SLOT}")
+        require(os.environ.get(NVTX_SLOT), f"the job was not given {NVTX_SLOT}")
         self._slots = {module: _Pointers() for module in (_CORE, _CORE2)}
         self._tables = {module: _addresses(slots) for module, slots in self._slots.items()}
         self._callbacks = _Callbacks(ctypes.sizeof(_Callbacks), _GetModuleTable(self._module_table))
-        initialize = ctypes.CDLL(os.environ[_SLOT]).InitializeInjectionNvtx2
+        initialize = ctypes.CDLL(os.environ[NVTX_SLOT]).InitializeInjectionNvtx2
         require(initialize(_GetExportTable(self._export_table)), "the probe declined NVTX")
         push, pop = (self._slots[_CORE][index] or 0 for index in (_RANGE_PUSH_A, _RANGE_POP))
         require(push and pop, "the probe does not take NVTX's push and pop")

@@ -3,7 +3,6 @@
 import math
 import os
 import socket
-import struct
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from gpucollect.checks.selftest.gpu import Gpu, call
 from gpucollect.checks.selftest.notes import Notes
 from gpucollect.checks.selftest.ptx import Kernel
 from gpucollect.checks.selftest.work_jobs import timed
+from gpucollect.collector.peers import peer_pid
 
 _SAMPLES = 40
 _LAUNCHES_PER_BATCH = 250
@@ -18,7 +18,6 @@ _GRAPH_NODES = 99
 _GRAPHS_PER_BATCH = 20
 # A launch gives the call's record and one for each kernel.
 _RECORDS_PER_BATCH = 2 * _LAUNCHES_PER_BATCH + _GRAPHS_PER_BATCH * (1 + _GRAPH_NODES)
-_CREDENTIALS = struct.Struct("iII")
 _USER_TICKS, _SYSTEM_TICKS, _RESIDENT_PAGES = 11, 12, 21
 
 
@@ -45,8 +44,7 @@ def _daemon_pid() -> int:
     """Whoever listens on the socket that the probe was given."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ["GPUCOLLECT_PROBE_SOCKET"])
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(peer)[0])
+        return peer_pid(connection)
 
 
 def _usage(daemon: int) -> dict[str, float]:
