@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gpucollect.api import load
-from gpucollect.checks.selftest.verdicts import Failed
+from gpucollect.checks.selftest.verdicts import Failed, require
 from gpucollect.collector.messages import Heartbeat, Message, Source
 from gpucollect.collector.records import LAYOUTS, Kind, Rows
 from gpucollect.collector.report import GpuReport, Health, KernelTotal, Volume
@@ -30,6 +30,16 @@ class Collected:
                 return process.health
         raise Failed("tracing never started in the job, or it reached no daemon")
 
+    def require_nothing_lost(self, unknown_losses: int = 0) -> None:
+        totals = self.report.totals
+        require(not self.health.down, self.health.down)
+        require(not self.notices, "; ".join(self.notices))
+        require(not totals.lost_records, f"{totals.lost_records:,} records were lost")
+        require(totals.unknown_losses <= unknown_losses, "an unknown number of records was lost")
+        require(
+            not totals.invalid_records, f"{totals.invalid_records:,} records have invalid times"
+        )
+
     def total(self, kernel: str) -> KernelTotal:
         totals = (each for each in self.report.kernels if each.name == kernel)
         return next(totals, KernelTotal(kernel, 0, 0))
@@ -37,6 +47,13 @@ class Collected:
     def copies(self, direction: str, host_memory: str) -> Volume:
         volumes = {(each.direction, each.host_memory): each.volume for each in self.report.copies()}
         return volumes.get((direction, host_memory), Volume())
+
+    def range_totals(self, name: str) -> tuple[int, int | None]:
+        """How often the range was open, and its time on the GPU."""
+        for each in self.report.to_dict().get("ranges") or ():
+            if each["name"] == name:
+                return each["count"], each["gpu_ns"]
+        return 0, None
 
     def gpu(self, uuid: str) -> GpuReport:
         for gpu in self.report.gpus:

@@ -10,7 +10,7 @@ from gpucollect.checks.selftest.machine import Machine, showing
 from gpucollect.checks.selftest.ptx import Kernel
 from gpucollect.checks.selftest.trial import Trial, run_trial
 from gpucollect.checks.selftest.verdicts import Skipped, Verdict, judge, require
-from gpucollect.checks.selftest.work_checks import kernel_counts, require_nothing_lost
+from gpucollect.checks.selftest.work_checks import kernel_counts
 
 _LEAST_LATER_WINDOWS = 3
 # Of the job's own share. A few windows are a small sample, and each switch takes CUPTI some time.
@@ -46,7 +46,7 @@ def check_modes(folder: Path, machine: Machine) -> Iterator[Verdict]:
 def duty(trial: Trial) -> str:
     trial.require_clean_exit()
     collected, own = trial.after("steady"), trial.note("steady")
-    require_nothing_lost(collected)
+    collected.require_nothing_lost()
     ranks = collected.report.to_dict()["ranks"]
     require(any(rank["paused_ns"] for rank in ranks), "the report has no paused time")
     steady, windows = _Span(own["began_ns"], own["ended_ns"]), _windows(collected)
@@ -91,5 +91,5 @@ def _later_windows_with_work(collected: Collected, windows: list[_Span], steady:
 def python_backend(trial: Trial) -> str:
     trial.require_clean_exit()
     launches = kernel_counts(trial)
-    require_nothing_lost(trial.collected, unknown_losses=_LOSSES_OF_A_LATE_START)
+    trial.collected.require_nothing_lost(unknown_losses=_LOSSES_OF_A_LATE_START)
     return f"{launches} through cupti-python"

@@ -12,7 +12,6 @@ from gpucollect.checks.selftest.ptx import Kernel
 from gpucollect.checks.selftest.slowdown import slowdown
 from gpucollect.checks.selftest.trial import Trial, run_trial
 from gpucollect.checks.selftest.verdicts import Failed, Skipped, Verdict, judge, require_equal
-from gpucollect.checks.selftest.work_checks import require_nothing_lost
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.units import duration
 
@@ -61,7 +60,7 @@ def _measure(arms: Arms, workload: str, figures: dict[str, Any]) -> str:
 def _require_all_traced(trial: Trial, workload: str) -> None:
     """A profiler that missed work would look cheaper than it is."""
     trial.require_clean_exit()
-    require_nothing_lost(trial.collected)
+    trial.collected.require_nothing_lost()
     if kernel := _KERNELS.get(workload):
         launched = trial.note(workload)["kernels"]
         require_equal("launches", trial.collected.total(kernel).count, launched)

@@ -15,7 +15,7 @@ from gpucollect.checks.selftest.machine import Machine, showing
 from gpucollect.checks.selftest.ptx import Kernel
 from gpucollect.checks.selftest.trial import TIMEOUT_S, Trial, run_trial
 from gpucollect.checks.selftest.verdicts import Verdict, judge, require, require_equal
-from gpucollect.checks.selftest.work_checks import kernel_durations, require_nothing_lost
+from gpucollect.checks.selftest.work_checks import kernel_durations
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.units import duration, size
 
@@ -51,7 +51,7 @@ def check_soak(
 def _records(trial: Trial) -> str:
     trial.require_clean_exit()
     collected = trial.collected
-    require_nothing_lost(collected)
+    collected.require_nothing_lost()
     count = sum(collected.total(kernel).count for kernel in (Kernel.COUNTED, Kernel.NODE))
     require_equal("launches", count, trial.note("kernels"))
     return f"{count:,} kernels in {sum(collected.health.records.values()):,} records, none lost"

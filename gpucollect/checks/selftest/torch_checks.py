@@ -18,7 +18,6 @@ from gpucollect.checks.selftest.verdicts import (
     require,
     require_equal,
 )
-from gpucollect.checks.selftest.work_checks import range_totals, require_nothing_lost
 from gpucollect.collector.records import Kind
 
 Launches = Counter[tuple[int, ...]]
@@ -92,7 +91,7 @@ def _require_same(what: str, launches: Launches, expected: Launches) -> None:
 
 def torch_step(trial: Trial, expected: Launches) -> str:
     trial.require_clean_exit()
-    require_nothing_lost(trial.collected)
+    trial.collected.require_nothing_lost()
     passes = _marked_passes(trial.collected)
     require_equal("pairs of marker kernels", len(passes), 1)
     _require_same("we saw", passes[0], expected)
@@ -100,7 +99,7 @@ def torch_step(trial: Trial, expected: Launches) -> str:
 
 
 def torch_nvtx(trial: Trial, _expected: Launches) -> str:
-    count, gpu_ns = range_totals(trial.after("steps"))
+    count, gpu_ns = trial.after("steps").range_totals(plan.RANGE_NAME)
     require_equal("ranges", count, trial.note("steps"))
     require(gpu_ns, "the ranges have no time on the GPU")
     return f"{count} ranges from torch's own NVTX"
@@ -133,7 +132,7 @@ def torch_profiler_first(trial: Trial, expected: Launches) -> str:
         return f"{unharmed}; the probe says: {down}"
     complete = _marked_passes(trial.collected) == [expected] * _PASSES_PROFILER_FIRST
     require(complete, "kernels were missed, and the probe did not say")
-    require_nothing_lost(trial.collected)
+    trial.collected.require_nothing_lost()
     return f"{unharmed}, and so does the probe"
 
 

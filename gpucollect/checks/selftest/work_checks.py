@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from gpucollect.checks.selftest import plan
-from gpucollect.checks.selftest.collected import Collected
 from gpucollect.checks.selftest.machine import Machine, showing
 from gpucollect.checks.selftest.ptx import Kernel
 from gpucollect.checks.selftest.trial import Trial, run_trial
@@ -52,17 +51,8 @@ def check_work(folder: Path, machine: Machine) -> Iterator[Verdict]:
 
 def tracing(trial: Trial) -> str:
     trial.require_clean_exit()
-    require_nothing_lost(trial.collected)
+    trial.collected.require_nothing_lost()
     return f"{sum(trial.collected.health.records.values()):,} records, none lost or invalid"
-
-
-def require_nothing_lost(collected: Collected, unknown_losses: int = 0) -> None:
-    totals = collected.report.totals
-    require(not collected.health.down, collected.health.down)
-    require(not collected.notices, "; ".join(collected.notices))
-    require(not totals.lost_records, f"{totals.lost_records:,} records were lost")
-    require(totals.unknown_losses <= unknown_losses, "an unknown number of records was lost")
-    require(not totals.invalid_records, f"{totals.invalid_records:,} records have invalid times")
 
 
 def kernel_counts(trial: Trial) -> str:
@@ -176,20 +166,12 @@ def unified_memory(trial: Trial) -> str:
 
 def nvtx_ranges(trial: Trial) -> str:
     collected = trial.after("ranges")
-    count, gpu_ns = range_totals(collected)
+    count, gpu_ns = collected.range_totals(plan.RANGE_NAME)
     inside = collected.total(Kernel.RANGED)
     require_equal("ranges", count, plan.RANGES)
     require_equal("launches inside them", inside.count, plan.RANGES * plan.LAUNCHES_PER_RANGE)
     require_equal("nanoseconds on the GPU", gpu_ns, inside.total_ns)
     return f"{count} ranges hold the {duration(inside.total_ns)} of the kernels launched in them"
-
-
-def range_totals(collected: Collected) -> tuple[int, int | None]:
-    """How often the jobs' range was open, and its time on the GPU."""
-    for each in collected.report.to_dict().get("ranges") or ():
-        if each["name"] == plan.RANGE_NAME:
-            return each["count"], each["gpu_ns"]
-    return 0, None
 
 
 def last_records(trial: Trial) -> str:
