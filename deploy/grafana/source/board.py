@@ -18,7 +18,7 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 from deploy.grafana.source.panels import DATA_SOURCE, Panel
-from deploy.grafana.source.queries import NODES, RUN, series
+from deploy.grafana.source.queries import NODES, RUN, RUNS, series
 
 _TAG = "gpucollect"
 _WINDOWS = ("1m", "5m", "15m")
@@ -57,7 +57,7 @@ def _one_of(name: str, label: str, selector: str) -> QueryVariable:
 
 
 def _variables(every_run: bool) -> list[DatasourceVariable | QueryVariable | CustomVariable]:
-    runs = 'run=~"$run"' if every_run else RUN
+    runs = RUNS if every_run else RUN
     window = CustomVariable("window").label("Window").values(",".join(_WINDOWS))
     window.description("How far back the tables and matrices look.")
     return [

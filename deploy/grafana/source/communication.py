@@ -15,6 +15,7 @@ from deploy.grafana.source.panels import (
     table,
 )
 from deploy.grafana.source.queries import (
+    GPU,
     GRAPH,
     NODES,
     PLACE,
@@ -28,11 +29,9 @@ from deploy.grafana.source.queries import (
     spread,
 )
 
-MAX_CELLS = 4096
-
+_MAX_CELLS = 4096
 _TRANSFERS = f'{RUN}, {NODES}, mechanism=~"$mechanism"'
 _NVLINK_SENT = (NODES, 'direction="tx"')
-_GPU = "instance, gpu"
 
 
 def dashboard() -> Dashboard:
@@ -57,7 +56,7 @@ def _by_rank(metric: str) -> str:
         query = f'label_replace({query}, "{name}", "     $1", "{end}_rank", "(.+)")'
         # Grafana sorts labels as text, so spaces bring every rank to the same width.
         query = f'label_replace({query}, "{name}", "$1", "{name}", " *([ 0-9]{{6}})")'
-    return f"topk({MAX_CELLS}, sum by (from, to) ({query}) > 0)"
+    return f"topk({_MAX_CELLS}, sum by (from, to) ({query}) > 0)"
 
 
 def _matrices() -> list[Panel]:
@@ -67,7 +66,8 @@ def _matrices() -> list[Panel]:
             "Bytes from rank to rank",
             "Rows send and columns receive, over the window. Each transfer counts once. `remote` is"
             " a peer on another node whose rank is not known. NCCL's cells are worked out from its"
-            f" calls: see Traffic by evidence. At most {MAX_CELLS:,} cells are shown, the largest.",
+            f" calls: see Traffic by evidence. At most {_MAX_CELLS:,} cells are shown, the"
+            " largest.",
             BYTES_PER_S,
             _by_rank("transfer_bytes_total"),
         ),
@@ -140,9 +140,9 @@ def _collectives() -> list[Panel]:
 
 
 def _links() -> list[Panel]:
-    nvlink = of_run(rate("nvlink_bytes_total", _GPU, GRAPH, *_NVLINK_SENT))
-    attributed = of_run(rate("nvlink_attributed_bytes_total", _GPU, GRAPH, NODES))
-    pcie = of_run(rate("sysmem_bytes_total", f"{_GPU}, direction", GRAPH, NODES))
+    nvlink = of_run(rate("nvlink_bytes_total", GPU, GRAPH, *_NVLINK_SENT))
+    attributed = of_run(rate("nvlink_attributed_bytes_total", GPU, GRAPH, NODES))
+    pcie = of_run(rate("sysmem_bytes_total", f"{GPU}, direction", GRAPH, NODES))
     return [
         graph(
             "NVLink sent",

@@ -6,6 +6,7 @@ from deploy.grafana.source.board import board
 from deploy.grafana.source.panels import (
     BYTES_PER_S,
     COUNT,
+    NEEDS_RULES,
     PER_S,
     SECONDS,
     SHARE,
@@ -16,21 +17,20 @@ from deploy.grafana.source.panels import (
     table,
 )
 from deploy.grafana.source.queries import (
+    GPU,
     GRAPH,
     NODES,
     PLACE,
+    RUNS,
     WINDOW,
     rate,
     series,
     time_shares,
     wait_caused,
 )
-from deploy.grafana.source.run import NEEDS_RULES
 
-_RUNS = 'run=~"$run"'
-_RANKS = f'{_RUNS}, {NODES}, rank=~"$rank"'
+_RANKS = f'{RUNS}, {NODES}, rank=~"$rank"'
 _COLLECTORS = f'{{job=~".*gpucollect.*", {NODES}}}'
-_GPU = "instance, gpu"
 _ROWS = 100
 
 
@@ -67,7 +67,7 @@ def _headline() -> list[Panel]:
 
 def _runs() -> list[Panel]:
     def recorded(name: str) -> str:
-        return f"max by (run) (run:gpucollect_{name}{{{_RUNS}}})"
+        return f"max by (run) (run:gpucollect_{name}{{{RUNS}}})"
 
     shares = time_shares("run", WINDOW, _RANKS)
     caused = wait_caused(f"run, {PLACE}", _RANKS)
@@ -119,29 +119,29 @@ def _link_errors() -> str:
     errors = series("nvlink_errors_total", NODES)
     earlier = f"last_over_time({errors}[10m] offset $__range)"
     in_sight = series("gpu_info", NODES) + " offset $__range"
-    first = f"{errors} unless on ({_GPU}, link, kind) {earlier} and on ({_GPU}) {in_sight}"
-    return f"sum by ({_GPU}) (({first}) or {_grown(errors)})"
+    first = f"{errors} unless on ({GPU}, link, kind) {earlier} and on ({GPU}) {in_sight}"
+    return f"sum by ({GPU}) (({first}) or {_grown(errors)})"
 
 
 def _hardware() -> list[Panel]:
     def now(metric: str, *matchers: str) -> str:
-        return f"sum by ({_GPU}) ({series(metric, NODES, *matchers)})"
+        return f"sum by ({GPU}) ({series(metric, NODES, *matchers)})"
 
     throttled = series("gpu_throttled_seconds_total", NODES, 'reason!="power_cap"')
     uncorrected = series("gpu_ecc_errors_total", NODES, 'kind="uncorrected"')
     state = series("nvlink_up", NODES, 'peer!="unknown"')
-    sent = rate("nvlink_bytes_total", _GPU, WINDOW, NODES, 'direction="tx"')
+    sent = rate("nvlink_bytes_total", GPU, WINDOW, NODES, 'direction="tx"')
     return [
         table(
             "GPUs",
             "Throttled is by heat or the power supply, not the power cap. ECC errors are the"
             " uncorrected ones in the time range. Xid errors count since sampling began.",
-            _GPU,
+            GPU,
             [
-                Column("Throttled", f"max by ({_GPU}) (rate({throttled}[{WINDOW}]))", SHARE),
+                Column("Throttled", f"max by ({GPU}) (rate({throttled}[{WINDOW}]))", SHARE),
                 Column("Temperature", now("gpu_temperature_celsius"), "celsius"),
                 Column("SM clock", now("gpu_clock_hertz", 'clock="sm"'), "hertz"),
-                Column("ECC errors", f"sum by ({_GPU}) ({_grown(uncorrected)})", COUNT),
+                Column("ECC errors", f"sum by ({GPU}) ({_grown(uncorrected)})", COUNT),
                 Column("Xid errors", now("gpu_xid_errors_total"), COUNT),
             ],
         ),
@@ -149,10 +149,10 @@ def _hardware() -> list[Panel]:
             "NVLinks",
             "Replays, recoveries and CRC errors in the time range, and links that have a peer but"
             " are down. A node over its budget of series reports only bad links.",
-            _GPU,
+            GPU,
             [
                 Column("Errors", _link_errors(), COUNT),
-                Column("Links down", f"sum by ({_GPU}) (1 - {state})", COUNT),
+                Column("Links down", f"sum by ({GPU}) (1 - {state})", COUNT),
                 Column("Sent", sent, BYTES_PER_S),
             ],
         ),

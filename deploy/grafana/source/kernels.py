@@ -13,7 +13,7 @@ from deploy.grafana.source.panels import (
     graph,
     table,
 )
-from deploy.grafana.source.queries import GRAPH, RANKS, WINDOW, observed, over, rate, series
+from deploy.grafana.source.queries import GRAPH, PLACE, RANKS, WINDOW, observed, over, rate, series
 
 _COPY = "direction, host_memory"
 _COPY_LEGEND = "{{direction}}, host memory {{host_memory}}"
@@ -61,7 +61,7 @@ def _kernels() -> list[Panel]:
             "Launches",
             "Kernels a second in each rank. Many short ones leave the GPU waiting for the host.",
             PER_S,
-            {"Mean rank": f"avg({rate('kernel_launches_total', 'rank, instance, gpu', GRAPH)})"},
+            {"Mean rank": f"avg({rate('kernel_launches_total', PLACE, GRAPH)})"},
         ),
     ]
 

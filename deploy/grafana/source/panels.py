@@ -20,6 +20,7 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 DATA_SOURCE = choices.DataSourceRef(type_val="prometheus", uid="${datasource}")
 SHARE, SECONDS, BYTES_PER_S, PER_S, COUNT = "percentunit", "s", "Bps", "cps", "short"
+NEEDS_RULES = " Needs gpucollect's rules."
 
 Panel = Any
 """One of the SDK's builders, which share no base class."""

@@ -1,9 +1,11 @@
 """Pieces of PromQL that follow the dashboards' variables."""
 
 RUN = 'run="$run"'
+RUNS = 'run=~"$run"'
 NODES = 'instance=~"$node"'
 RANKS = f'{RUN}, {NODES}, rank=~"$rank"'
-PLACE = "rank, instance, gpu"
+GPU = "instance, gpu"
+PLACE = f"rank, {GPU}"
 
 GRAPH = "$__rate_interval"
 WINDOW = "$window"
@@ -49,7 +51,7 @@ def time_shares(by: str, span: str, matchers: str = RANKS) -> dict[str, str]:
 
 def of_run(query: str) -> str:
     """Device metrics carry no run, so keep the GPUs that the chosen ranks work on."""
-    return f"({query} and on (instance, gpu) {series('observed_seconds_total', RANKS)})"
+    return f"({query} and on ({GPU}) {series('observed_seconds_total', RANKS)})"
 
 
 def wait_caused(by: str, matchers: str) -> str:

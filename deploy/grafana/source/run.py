@@ -3,7 +3,17 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from deploy.grafana.source.board import board
-from deploy.grafana.source.panels import COUNT, SECONDS, SHARE, Column, Panel, graph, stat, table
+from deploy.grafana.source.panels import (
+    COUNT,
+    NEEDS_RULES,
+    SECONDS,
+    SHARE,
+    Column,
+    Panel,
+    graph,
+    stat,
+    table,
+)
 from deploy.grafana.source.queries import (
     GRAPH,
     NODES,
@@ -17,8 +27,6 @@ from deploy.grafana.source.queries import (
     time_shares,
     wait_caused,
 )
-
-NEEDS_RULES = " Needs gpucollect's rules."
 
 _STEP = series("step_recent_median_seconds", RANKS)
 _WAITS = f"rank:gpucollect_wait:ratio{{{RANKS}}}"
