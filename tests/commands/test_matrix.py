@@ -23,9 +23,9 @@ from gpucollect.exporters.address import Address
 from gpucollect.exporters.http_client import get_json
 from gpucollect.outputs import Outputs
 from gpucollect.service import Service, Tolerance
-from tests.support.cluster import cluster, write_capture
+from tests.support.cluster import cluster
 from tests.support.collectives import NcclRank
-from tests.support.streams import SECOND, rows
+from tests.support.streams import SECOND, rows, write_capture
 from tests.support.traces import kernel, memcpy, write_trace
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 from msgspec.structs import replace
 
-from gpucollect.collector.capture.writer import CaptureWriter
 from gpucollect.collector.messages import (
     Communicator,
     Device,
@@ -19,7 +18,7 @@ from gpucollect.collector.nccl.operations import Op
 from gpucollect.collector.records import LAYOUTS, SHAPE, UNKNOWN, Direction, Kind, Memory
 from gpucollect.collector.stream_writer import StreamWriter
 from gpucollect.replay.recording import merged
-from tests.support.streams import MS, SECOND, T0, rows
+from tests.support.streams import MS, SECOND, T0, rows, write_capture
 
 SECONDS = 4
 RUN, HOST, PID = "secret_plan.py", "dgx-17.corp.example", 424200
@@ -34,11 +33,7 @@ _DEVICES = [
 
 
 def write_live_job(path):
-    writer = CaptureWriter(path, print)
-    for message in merged([_daemon, _sampler, lambda: _rank(0), lambda: _rank(1)]):
-        writer.write(message)
-    writer.close()
-    return path
+    return write_capture(path, merged([_daemon, _sampler, lambda: _rank(0), lambda: _rank(1)]))
 
 
 def _daemon():

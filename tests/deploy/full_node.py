@@ -11,8 +11,8 @@ from gpucollect.collector.messages import Communicator, Device, Heartbeat, Limit
 from gpucollect.collector.nccl.operations import Flag, Op
 from gpucollect.collector.records import Direction, Kind, Memory
 from gpucollect.collector.stream_writer import StreamWriter
-from tests.support.collectives import calls, together
-from tests.support.streams import MS, SECOND, T0, rows
+from tests.support.collectives import calls
+from tests.support.streams import MS, SECOND, T0, rows, together
 
 GPUS, LINKS, KERNELS, CALLS, RANGES = 8, 18, 60, 30, 128
 STEP_NS = 10 * SECOND

@@ -11,10 +11,10 @@ from gpucollect.cli.report import report
 from gpucollect.exporters.access import Token
 from gpucollect.replay.recording import merged
 from gpucollect.replay.synthetic.job import SyntheticJob
-from tests.support.cluster import cluster, write_capture
+from tests.support.cluster import cluster
 from tests.support.commands import wait_until
 from tests.support.screens import ESCAPES, ESCAPES_AS_TEXT, SCRIPT, Job, serving
-from tests.support.streams import MS, SECOND, uploads
+from tests.support.streams import MS, SECOND, uploads, write_capture
 from tests.support.traces import annotation, kernel, memcpy, small_step, write_trace
 
 FLAGS = (

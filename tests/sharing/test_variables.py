@@ -11,8 +11,7 @@ from gpucollect.cli.main import COMMANDS, gpucollect
 from tests.sharing.actions import command
 from tests.standin.build import ROOT
 from tests.support import commands
-from tests.support.cluster import write_capture
-from tests.support.streams import MS, Rank, kernels
+from tests.support.streams import MS, Rank, kernels, write_capture
 
 
 @pytest.fixture

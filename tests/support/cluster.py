@@ -1,11 +1,10 @@
 """A made-up job on several nodes of eight GPUs, for matrices that are too large for numbers."""
 
-from gpucollect.collector.capture.writer import CaptureWriter
 from gpucollect.collector.messages import Channel, Communicator
 from gpucollect.collector.nccl.operations import Algorithm, Op
 from gpucollect.collector.records import Kind
-from tests.support.collectives import NcclRank, calls, together, world
-from tests.support.streams import uploads
+from tests.support.collectives import NcclRank, calls, world
+from tests.support.streams import together, uploads
 
 
 def cluster(nodes, seen=None, name="node{}"):
@@ -29,11 +28,3 @@ def cluster(nodes, seen=None, name="node{}"):
         work = together(uploads([(0, 10)], 1000), *({Kind.COLLECTIVE: each} for each in sent))
         lasts.append(ranks[-1].last(work))
     return [*(message for each in ranks for message in each.hello), *lasts]
-
-
-def write_capture(path, messages):
-    writer = CaptureWriter(path, print, 10**9)
-    for message in messages:
-        writer.write(message)
-    writer.close()
-    return path

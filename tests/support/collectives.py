@@ -49,11 +49,6 @@ def launched(op, size, at, duration, correlation, shape=NCCL_KERNEL, **columns):
     }
 
 
-def together(*works):
-    kinds = {kind for work in works for kind in work}
-    return {kind: np.concatenate([w[kind] for w in works if kind in w]) for kind in sorted(kinds)}
-
-
 class NcclRank:
     """A process on the GPU numbered `gpu`, which is its rank unless said otherwise."""
 

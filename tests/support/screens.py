@@ -6,8 +6,7 @@ from gpucollect.collector.sender import Sender
 from gpucollect.exporters.address import Address
 from gpucollect.outputs import Outputs
 from gpucollect.service import Service, Tolerance
-from tests.support.collectives import together
-from tests.support.streams import COMM, COMPUTE, MS, SECOND, Rank, kernels
+from tests.support.streams import COMM, COMPUTE, MS, SECOND, Rank, kernels, together
 
 SCRIPT = "</script><script>document.title='taken'</script><img src=x onerror=alert(1)>"
 ESCAPES = "\x1b]0;taken\x07\x1b[2J\x9b31m[bold]$data"

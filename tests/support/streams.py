@@ -6,6 +6,7 @@ from gpucollect.collector import records
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.capture.entries import Entries
 from gpucollect.collector.capture.reader import read_messages
+from gpucollect.collector.capture.writer import CaptureWriter
 from gpucollect.collector.messages import Device, Heartbeat, Process
 from gpucollect.collector.records import Kind
 from gpucollect.collector.stream_writer import StreamWriter
@@ -43,6 +44,11 @@ def uploads(spans, size):
     return {Kind.MEMCPY: rows(Kind.MEMCPY, spans, bytes=size, direction=records.Direction.H2D)}
 
 
+def together(*works):
+    kinds = {kind for work in works for kind in work}
+    return {kind: np.concatenate([w[kind] for w in works if kind in w]) for kind in sorted(kinds)}
+
+
 class Rank:
     """Shape n has name n."""
 
@@ -69,6 +75,14 @@ def aggregate(messages, aggregator=None):
 def times_of(aggregator):
     (process,) = aggregator.report().processes
     return process.work.times
+
+
+def write_capture(path, messages):
+    writer = CaptureWriter(path, print)
+    for message in messages:
+        writer.write(message)
+    writer.close()
+    return path
 
 
 def captured(path):

@@ -12,8 +12,8 @@ from gpucollect.collector.findings.wording import part_of_time
 from gpucollect.collector.messages import End, Heartbeat
 from gpucollect.collector.nccl.operations import Op
 from gpucollect.collector.records import Kind
-from tests.support.collectives import GEMM, NcclRank, launched, together, world
-from tests.support.streams import MS, SECOND, T0, kernels
+from tests.support.collectives import GEMM, NcclRank, launched, world
+from tests.support.streams import MS, SECOND, T0, kernels, together
 
 WORLD, GROUP = 1, 2
 HANG_AFTER_S = 15

@@ -13,8 +13,8 @@ from gpucollect.collector.nccl.operations import Op
 from gpucollect.collector.records import Kind
 from gpucollect.replay.synthetic.fault_kinds import Fault
 from gpucollect.replay.synthetic.job import SyntheticJob
-from tests.support.collectives import GEMM, NcclRank, launched, together, world
-from tests.support.streams import MS, SECOND, T0, aggregate, kernels
+from tests.support.collectives import GEMM, NcclRank, launched, world
+from tests.support.streams import MS, SECOND, T0, aggregate, kernels, together
 
 STEP_NS = 100 * MS
 RANKS = 3

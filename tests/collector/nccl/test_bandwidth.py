@@ -9,9 +9,9 @@ import pytest
 
 from gpucollect.collector.nccl.operations import Flag, Op, Protocol
 from gpucollect.collector.records import Kind
-from tests.support.collectives import GEMM, NcclRank, calls, launched, played, together, world
+from tests.support.collectives import GEMM, NcclRank, calls, launched, played, world
 from tests.support.scrape import scrape_of
-from tests.support.streams import MS, SECOND, aggregate
+from tests.support.streams import MS, SECOND, aggregate, together
 
 MIB = 1 << 20
 TESTS = {

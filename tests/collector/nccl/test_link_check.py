@@ -13,9 +13,8 @@ from gpucollect.collector.messages import Device, Heartbeat, Process
 from gpucollect.collector.nccl.operations import Algorithm, Op, Protocol
 from gpucollect.collector.records import LINK_SAMPLE, Kind
 from gpucollect.collector.stream_writer import StreamWriter
-from tests.support.cluster import write_capture
 from tests.support.collectives import NcclRank, calls, world
-from tests.support.streams import T0, aggregate
+from tests.support.streams import T0, aggregate, write_capture
 
 UNIT = 1_440_000
 
