@@ -7,11 +7,12 @@ from typing import IO
 
 from gpucollect.collector.errors import Notify
 from gpucollect.collector.report import LinkPair
+from gpucollect.collector.zero_copy import CounterTotal
 from gpucollect.exporters.matrix.grid import Sheet, Value
 from gpucollect.exporters.matrix.links import links_sheet
 from gpucollect.exporters.matrix.selection import Selection
 from gpucollect.exporters.matrix.tables import grid_to_dict, grids_csv, records_csv
-from gpucollect.exporters.matrix.traffic import Context, Traffic, ZeroCopyRow
+from gpucollect.exporters.matrix.traffic import Context, Traffic
 from gpucollect.exporters.plots import figures
 from gpucollect.exporters.plots.heatmap import heatmap
 from gpucollect.exporters.terminal.matrix import sheet_parts
@@ -62,7 +63,7 @@ def zero_copy_document(context: Context, form: str, screen: IO[str], notify: Not
         notify(note)
     if form == "json":
         return _json({"zero_copy": [asdict(row) for row in context.zero_copy]})
-    return records_csv(list(ZeroCopyRow.__dataclass_fields__), context.zero_copy)
+    return records_csv(list(CounterTotal.__dataclass_fields__), context.zero_copy)
 
 
 def _drawn(sheet: Sheet, form: str, screen: IO[str]) -> str | bytes:

@@ -9,6 +9,7 @@ import msgspec
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.report import DetailedCell, LinkPair
 from gpucollect.collector.units import counted
+from gpucollect.collector.zero_copy import CounterTotal
 from gpucollect.exporters.address import Address
 from gpucollect.exporters.http_client import get_json
 from gpucollect.exporters.matrix.grid import Sheet, Value, grids_of
@@ -18,16 +19,6 @@ from gpucollect.exporters.matrix.selection import DETAILS, HOST, Selection, matc
 SYNTHETIC = "synthetic data, not from a GPU"
 
 _LISTED_NAMES = 12
-
-
-@dataclass(frozen=True)
-class ZeroCopyRow:
-    gpu: int
-    counter: str
-    bytes: int
-    launches: int | None
-    source: str
-    node: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +44,7 @@ class Context:
     migrations: dict[str, Any] | None
     collectives: dict[str, Any] | None
     unexplained_comm_kernels: int
-    zero_copy: list[ZeroCopyRow]
+    zero_copy: list[CounterTotal]
     link_pairs: list[LinkPair]
 
     def warnings(self) -> Iterator[str]:

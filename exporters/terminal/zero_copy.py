@@ -8,7 +8,8 @@ from rich.text import Text
 from gpucollect.collector.gpu_names import gpu_label
 from gpucollect.collector.text import printable
 from gpucollect.collector.units import UNKNOWN, size
-from gpucollect.exporters.matrix.traffic import Context, ZeroCopyRow
+from gpucollect.collector.zero_copy import CounterTotal
+from gpucollect.exporters.matrix.traffic import Context
 from gpucollect.exporters.terminal.table import table
 
 NO_COUNTERS = (
@@ -43,7 +44,7 @@ def zero_copy_parts(context: Context) -> Iterator[Text | Table]:
     yield from (Text(f"Note: {note}") for note in context.warnings())
 
 
-def _row(row: ZeroCopyRow, spans_nodes: bool) -> tuple[str, ...]:
+def _row(row: CounterTotal, spans_nodes: bool) -> tuple[str, ...]:
     gpu = gpu_label(row.node, row.gpu, spans_nodes)
     mark = "~" if row.source in _ESTIMATES else ""
     launches = UNKNOWN if row.launches is None else f"{row.launches:,}"

@@ -8,9 +8,10 @@ from matplotlib.colors import LogNorm
 
 from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.report import DetailedCell
+from gpucollect.collector.zero_copy import CounterTotal
 from gpucollect.exporters.matrix.documents import zero_copy_document
 from gpucollect.exporters.matrix.grid import Sheet, Value, grids_of, short
-from gpucollect.exporters.matrix.traffic import Traffic, ZeroCopyRow
+from gpucollect.exporters.matrix.traffic import Traffic
 from gpucollect.exporters.plots import figures
 from gpucollect.exporters.plots.heatmap import heatmap
 
@@ -62,8 +63,8 @@ def test_the_zero_copy_table_says_where_its_figures_come_from():
 
     assert "No zero-copy counters were recorded" in document("text")
     assert document("json").split() == ["{", '"zero_copy":', "[]", "}"] and len(notices) == 1
-    context.zero_copy.append(ZeroCopyRow(0, "sysmem_read_bytes", 4096, 3, "nvprof"))
-    context.zero_copy.append(ZeroCopyRow(1, "sysmem_write_bytes", 10**6, None, "pcie_sampled"))
+    context.zero_copy.append(CounterTotal(0, "sysmem_read_bytes", 4096, 3, "nvprof"))
+    context.zero_copy.append(CounterTotal(1, "sysmem_write_bytes", 10**6, None, "pcie_sampled"))
     lines = [" ".join(line.split()) for line in document("text").splitlines()]
     assert "0 sysmem_read_bytes 4.10 kB 3 nvprof" in lines
     assert "1 sysmem_write_bytes ~1.00 MB - pcie_sampled" in lines
