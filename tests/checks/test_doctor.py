@@ -182,6 +182,7 @@ def test_no_probe_no_temp_folder_and_no_extra(tmp_path, monkeypatch):
     assert "C compiler" in probe.fix
     assert "/dev/null/folder: not a directory" in folder.summary
     assert extra.fix == "pip install 'gpucollect[cupti]'"
+    assert "packages that torch pins" in extra.details[0]
 
 
 def test_run_passes_over_a_libcupti_that_crashes(node, tmp_path):

@@ -18,6 +18,12 @@ _EXTRAS = (
     ("plots", "matplotlib", "plots"),
     ("schedule", "networkx", "schedules"),
 )
+_CAVEATS = {
+    "cupti": (
+        "unpinned, it can upgrade the CUDA packages that torch pins; docs/python-backend.md has"
+        " the release that fits each torch",
+    )
+}
 
 
 def check_permissions(folder: Path = Path("/dev")) -> Check:
@@ -69,5 +75,6 @@ def _check_extra(extra: str, package: str, use: str) -> Check:
     try:
         return Check("extras", Status.OK, f"{package} {metadata.version(package)}, for {use}")
     except metadata.PackageNotFoundError:
+        summary = f"no {package}, which is only for {use}"
         fix = f"pip install 'gpucollect[{extra}]'"
-        return Check("extras", Status.NOTE, f"no {package}, which is only for {use}", fix=fix)
+        return Check("extras", Status.NOTE, summary, _CAVEATS.get(extra, ()), fix)
