@@ -15,6 +15,7 @@ from benchmarks import (
     capture,
     cupti_objects,
     daemon,
+    latency,
     probe,
     probe_memory,
     report_speed,
@@ -28,17 +29,16 @@ BASELINE_RECORDS = 100_000
 PROBE_RECORDS = 900_000
 FULL_RATE = 300_000
 USUAL_RATE = 10_000
-FULL_S = 20
-AGGREGATOR_S = 40
+FULL_S = 40
 """Findings examine one stretch in this time, so their share is what it is in a long run."""
 USUAL_S = 31
 WARM_UP_S = 40
 """Until the flight recorder is full and steps are found, as for all but a job's first minute."""
-LATENCY_S = 20
+LATENCY_S = 30
+RECEIVING_BEATS = 25
 USUAL_SCRAPE_S = 15
 DAEMON_ROUNDS = 3
 AGGREGATOR_ROUNDS = 9
-LATENCY_TRIALS = 200
 
 
 def show(
@@ -100,7 +100,7 @@ def _probe() -> None:
 
 
 def _aggregator() -> None:
-    for workload in _workloads(FULL_RATE, AGGREGATOR_S):
+    for workload in _workloads(FULL_RATE, FULL_S):
         messages = aggregator.encode_messages(workload)
         maps = baseline.encode_records(workload, BASELINE_RECORDS)
         theirs, ours = [], []
@@ -117,11 +117,14 @@ def _daemon() -> None:
     for workload in _workloads(FULL_RATE, FULL_S):
         rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
         maps = baseline.encode_records(workload, BASELINE_RECORDS)
-        costs, ratios = [], []
+        costs, ratios, limits = [], [], []
         for _ in range(DAEMON_ROUNDS):
             costs.append(daemon.cost(rounds))
             theirs = baseline.records_per_cpu_second_end_to_end(maps)
             ratios.append(costs[-1].records_per_cpu_s / theirs)
+            limits.append(daemon.received_per_cpu_s(rounds[:RECEIVING_BEATS]) / 1e6)
+        show("  ZeroMQ's receiving alone", limits, "M records/s")
+        show("  daemon", [each.records_per_cpu_s / 1e6 for each in costs], "M records/s")
         show("  over the baseline end to end", ratios, "x", at_least=30)
         percents = [100 * each.cores for each in costs]
         show("  at 8 x 300,000 records/s", percents, "% of a core", at_most=100)
@@ -140,14 +143,17 @@ def _usual_load() -> None:
 
 
 def _latency() -> None:
-    workload = at_rate(load_workload(USUAL_RATE * LATENCY_S), USUAL_RATE, has_ranges=True)
-    rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
-    latencies_s = daemon.latencies_s(rounds, LATENCY_TRIALS)
-    show("a record to /metrics", latencies_s, "s")
-    show("  99th percentile", _percentile_99(latencies_s), "s", at_most=1)
-    waits_ms = [1e3 * each for each in daemon.intake_waits_s(rounds, LATENCY_TRIALS)]
-    show("a message's wait, under endless scrapes", waits_ms, "ms")
-    show("  99th percentile", _percentile_99(waits_ms), "ms")
+    for rate in (USUAL_RATE, FULL_RATE):
+        print(f"beside 8 x {rate:,} records/s")
+        workload = at_rate(load_workload(rate * LATENCY_S), rate, has_ranges=True)
+        rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
+        latencies_s = latency.latencies_s(rounds)
+        show("  a record to /metrics", latencies_s, "s")
+        show("    99th percentile", _percentile_99(latencies_s), "s", at_most=1)
+        for is_scraped, scrapes in ((False, "no"), (True, "endless")):
+            waits_ms = [1e3 * each for each in latency.intake_waits_s(rounds, is_scraped)]
+            show(f"  a message's wait, with {scrapes} scrapes", waits_ms, "ms")
+            show("    99th percentile", _percentile_99(waits_ms), "ms")
 
 
 def _capture() -> None:
@@ -156,6 +162,9 @@ def _capture() -> None:
         show("capture", [each.capture for each in sizes], "bytes/record", at_most=5)
         ratios = [each.gzipped_trace / each.capture for each in sizes]
         show("  smaller than the gzipped trace", ratios, "x", at_least=4)
+        short = capture.as_recorded(corpus)
+        show(f"the trace as recorded, {short.records:,} records", [short.capture], "bytes/record")
+        show("  smaller than the gzipped trace", [short.gzipped_trace / short.capture], "x")
 
 
 def _report() -> None:

@@ -1,13 +1,7 @@
-"""The size of a capture, with its tables and framing, beside PyTorch's gzipped trace.
-
-Usage: python -m benchmarks.capture
-The trace comes from the corpus that GPUCOLLECT_CORPUS names.
-"""
+"""The size of a capture, with its tables and framing, beside PyTorch's gzipped trace."""
 
 import gzip
-import os
 import re
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,16 +86,3 @@ def _workload(trace: bytes) -> Workload:
         for kind in (Kind.SHAPE, Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET, Kind.API_CALL)
     }
     return Workload(REAL_TRACE, messages[0].header.devices, names, rows.pop(Kind.SHAPE), rows)
-
-
-def main() -> None:
-    if "GPUCOLLECT_CORPUS" not in os.environ:
-        sys.exit(__doc__)
-    corpus = Path(os.environ["GPUCOLLECT_CORPUS"])
-    for each in [as_recorded(corpus), *beside_gzipped_trace(corpus)]:
-        sizes = f"{each.capture:.2f} bytes each in a capture, {each.gzipped_trace:.2f} in a trace"
-        print(f"{each.records:>8,} records: {sizes}, {each.gzipped_trace / each.capture:.2f}x")
-
-
-if __name__ == "__main__":
-    main()

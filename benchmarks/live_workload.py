@@ -36,7 +36,7 @@ _BEATS_PER_SAMPLE = 5
 def at_rate(workload: Workload, records_per_s: int, has_ranges: bool) -> Workload:
     """The same records and a collective for each NCCL kernel, with time scaled to the rate."""
     rows = {kind: each.copy() for kind, each in workload.rows.items()}
-    rows[Kind.COLLECTIVE] = _collectives(workload)
+    rows[Kind.COLLECTIVE] = collectives_of(workload)
     ranges = workload.ranges[: None if has_ranges else 0].copy()
     first_ns = min(int(each["start_ns"][0]) for each in workload.rows.values())
     span_ns = max(int(each["end_ns"].max()) for each in workload.rows.values()) - first_ns
@@ -126,7 +126,7 @@ def _ranges_at_heartbeat(ranges: Rows, from_ns: int, to_ns: int) -> Rows:
     return rows
 
 
-def _collectives(workload: Workload) -> Rows:
+def collectives_of(workload: Workload) -> Rows:
     names = [each for each, name in workload.names.items() if name.startswith("nccl")]
     shapes = workload.shapes["id"][np.isin(workload.shapes["name"], names)]
     kernels, calls = workload.rows[Kind.KERNEL], workload.rows[Kind.API_CALL]

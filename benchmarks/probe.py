@@ -7,11 +7,12 @@ import tempfile
 from pathlib import Path
 
 import gpucollect
+from benchmarks.live_workload import collectives_of
 from benchmarks.workload import Workload
 from gpucollect.collector.probe.environment import LIBRARY
 from gpucollect.collector.records import Kind
 from tests.standin import driver
-from tests.standin.build import call_names, compile_c
+from tests.standin.build import NCCL, build_standin, call_names, compile_c
 from tests.standin.releases import DEFAULT
 from tests.support.node import Node
 
@@ -28,30 +29,50 @@ array = (Work * len(works))(*works)
 """The start of a job, which leaves the script in `works` and `array`."""
 
 _JOB = f"""{LOAD_SCRIPT}
+from gpucollect.checks.selftest.nvtx import Nvtx
+rounds, ranges, collectives = map(int, sys.argv[1:])
+nvtx, nccl, world = Nvtx(), ctypes.CDLL(os.environ["NCCL"]), (ctypes.c_void_p * 2)()
+nccl.ncclCommInitAll(world, 2, (ctypes.c_int * 2)())
 began = time.monotonic()
-for done in range(1, int(sys.argv[1]) + 1):
+for done in range(1, rounds + 1):
     gpu.play(array)
-    time.sleep(max(0, began + done * len(works) / int(sys.argv[2]) - time.monotonic()))
+    for number in range(ranges):
+        with nvtx.range(f"range {{number}}"):
+            pass
+    for _ in range(collectives):
+        count, float32 = ctypes.c_size_t(1 << 20), 7
+        nccl.ncclAllReduce(None, None, count, float32, 0, ctypes.c_void_p(world[0]), None)
+    time.sleep(max(0, began + done * len(works) / {RECORDS_PER_SECOND} - time.monotonic()))
 """
 _SCRIPT_RECORDS = 6000
 
 
 def nanoseconds_per_record(workload: Workload, records: int) -> float:
+    """The job also has the workload's share of ranges and collectives. They add to the time
+    but not to the records, since cupti-python's side has none."""
     script = script_of(workload)
     rounds = records // len(script)
+    ranges, collectives = (
+        len(rows) * len(script) // workload.records
+        for rows in (workload.ranges, collectives_of(workload))
+    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         node = Node(folder, None)
         (folder / "script.json").write_text(json.dumps(script))
-        job = [*node.job(_JOB), str(rounds), str(RECORDS_PER_SECOND)]
+        job = [*node.job(_JOB), *map(str, (rounds, ranges, collectives))]
         options = ["--http", ":0", "--capture", folder / "c.gpucap"]
         command = [sys.executable, "-m", "gpucollect", "run", *options, "--", *job]
-        environment = node.environment(SCRIPT=folder / "script.json")
+        environment = node.environment(
+            SCRIPT=folder / "script.json", NCCL=build_standin(DEFAULT) / NCCL
+        )
         subprocess.run(command, env=environment, check=True, capture_output=True)
         report = gpucollect.load(folder / "c.gpucap")
     (health,) = (p.health for p in report.processes if p.health and p.health.source == "cupti")
-    if sum(health.records.values()) != rounds * len(script) or health.cpu_ns is None:
-        raise SystemExit(f"the probe lost records: {health}")
+    # The stand-in's NCCL adds a launch and a kernel to each collective.
+    expected = rounds * (len(script) + ranges + 3 * collectives)
+    if sum(health.records.values()) != expected or health.cpu_ns is None:
+        raise SystemExit(f"the probe sent other than {expected:,} records: {health}")
     return health.cpu_ns / (rounds * len(script))
 
 

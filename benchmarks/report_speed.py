@@ -3,7 +3,9 @@
 The traces come from the corpus that GPUCOLLECT_CORPUS names. HTA is installed under build/.
 """
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -80,7 +82,10 @@ def _in_turns(commands: Sequence[list[str]], sizes: Sequence[int], rounds: int) 
 @contextmanager
 def _folder(corpus: Path, size: int, gzipped: bool) -> Iterator[tuple[Path, int]]:
     with tempfile.TemporaryDirectory() as name:
-        json_bytes = write_traces(corpus, Path(name), size, gzipped)
+        json_bytes, kernels = write_traces(corpus, Path(name), size, gzipped)
+        report = subprocess.check_output([*_report_command(Path(name)), "--format", "json"])
+        if (counted := json.loads(report)["totals"]["kernels"]) != kernels:
+            raise SystemExit(f"report counted {counted:,} of {kernels:,} kernels")
         os.sync()  # Or the disk's work would fall into the first rounds.
         yield Path(name), json_bytes
 

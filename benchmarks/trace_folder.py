@@ -113,14 +113,15 @@ def event_texts(text: str) -> Iterator[str]:
     return (text[start:end] for start, end in pairwise(starts))
 
 
-def write_traces(corpus: Path, folder: Path, size: int, gzipped: bool = False) -> int:
-    """Writes at least `size` bytes of JSON, and returns how many. Ranks take the traces in turn."""
+def write_traces(corpus: Path, folder: Path, size: int, gzipped: bool) -> tuple[int, int]:
+    """Returns the bytes of JSON, at least `size`, and its kernels. Ranks take traces in turn."""
     sources = [TiledTrace(corpus / name) for name in TRAINING_TRACES]
-    written = 0
+    written = kernels = 0
     for rank in range(RANKS):
         path = folder / f"rank{rank}.json{'.gz' if gzipped else ''}"
         share = (size - written) // (RANKS - rank)
         with gzip.open(path, "wb", _GZIP_LEVEL) if gzipped else path.open("wb") as file:
             for text in sources[rank % len(sources)].trace(rank, share):
                 written += file.write(text.encode())
-    return written
+                kernels += text.count('"cat": "kernel"')
+    return written, kernels
