@@ -36,7 +36,8 @@ def test_on_a_terminal_the_job_owns_it_and_gets_one_ctrl_c(node):
     terminal, inner = pty.openpty()
     command = ["setsid", "--ctty", "--wait", *RUN, "--", *job]
     streams = {"stdin": inner, "stdout": inner, "stderr": inner}
-    with subprocess.Popen(command, env=node.environment(), **streams) as wrapper:
+    wrapper = subprocess.Popen(command, env=node.environment(), **streams)
+    try:
         seen = b""
         for typed, expected in [
             (b"hello\n", rb"terminal \w+ \w+ hello"),
@@ -45,8 +46,10 @@ def test_on_a_terminal_the_job_owns_it_and_gets_one_ctrl_c(node):
             os.write(terminal, typed)
             while not re.search(expected, seen):
                 seen += os.read(terminal, 4096)
-    os.close(terminal)
-    os.close(inner)
+        wrapper.wait()
+    finally:
+        os.close(terminal)  # The hangup ends a job that is still waiting.
+        os.close(inner)
     assert b"terminal True True hello" in seen
     assert b"senders [0] pending 0" in seen
     assert wrapper.returncode == 0

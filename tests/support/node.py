@@ -12,7 +12,12 @@ from tests.standin.releases import DEFAULT
 from tests.support.commands import gpucollect
 from tests.support.scrape import Scrape
 
-PRELUDE = "import ctypes, os, sys, threading, time\nfrom tests.standin.driver import *\n"
+# A line is written at once, so that a notice to the same file or terminal cannot land inside it.
+PRELUDE = """import ctypes, os, sys, threading, time
+from tests.standin.driver import *
+if sys.stdout:
+    sys.stdout.reconfigure(write_through=False, line_buffering=True)
+"""
 _OUTSIDE_SETTINGS = ("CUDA_", "SLURM_", "RANK", "MASTER_", "OMPI_", "PMI")
 
 
