@@ -25,7 +25,14 @@ def detach(title: str, kept: list[socket.socket]) -> list[socket.socket]:
     for descriptor in _STDIO:
         os.dup2(nothing, descriptor)
     _close_all_but(copies)
-    return [socket.socket(fileno=each) for each in copies]
+    return [socket.socket(fileno=_lowered(each)) for each in copies]
+
+
+def _lowered(descriptor: int) -> int:
+    """After a launcher that leaks files, its number can be more than `select` takes."""
+    lowest = os.dup(descriptor)
+    os.close(descriptor)
+    return lowest
 
 
 def _close_all_but(kept: list[int]) -> None:

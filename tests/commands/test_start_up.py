@@ -1,6 +1,7 @@
 """A job starts ahead of our slow imports, and nothing is lost by that."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.standin.build import ROOT
-from tests.support.commands import has_ended, http_get, json_report, wait_until
+from tests.support.commands import GPUCOLLECT, has_ended, http_get, json_report, wait_until
 from tests.support.scrape import Scrape
 from tests.support.streams import captured
 
@@ -170,6 +171,17 @@ def inodes(process):
         with suppress(FileNotFoundError):
             found.add(descriptor.stat().st_ino)
     return found
+
+
+def test_a_launcher_that_leaks_more_files_than_select_takes(node):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048:
+        pytest.skip("a process cannot have that many files here")
+    leak = 'ulimit -Sn 2048; for _ in {1..1100}; do exec {fd}</dev/null; done; exec "$@"'
+    fill = "exec 3<&0 4<&0 5<&0 6<&0 7<&0 8<&0 9<&0"
+    run = [GPUCOLLECT, "run", "--http", ":0", "--", *node.job('Gpu().kernel("k", 0, MS)')]
+    command = ["bash", "-c", f"{fill}; {leak}", "bash", *run]
+    result = subprocess.run(command, env=node.environment(), capture_output=True, text=True)
+    assert "1 GPU: 1 kernel" in result.stderr
 
 
 def test_the_daemon_imports_nothing_from_the_users_folder(node, tmp_path):
