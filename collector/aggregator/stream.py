@@ -144,7 +144,8 @@ class Stream:
         self._beat_ns = self._time_ns
         self._steady.beat(self._time_ns, heartbeat.elapsed_ns)
         self.run.clock.beat(self.id, self._steady.of(self._time_ns))
-        if not self._intake.hold_heartbeat(heartbeat, max_round_ns):
+        can_wait = self._intake.hold_heartbeat(heartbeat, max_round_ns)
+        if not can_wait or self._collectives.is_quiet:
             self._close_round(self._intake.is_steady)
 
     def _close_round(self, is_steady: bool = False) -> None:

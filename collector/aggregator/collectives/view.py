@@ -108,6 +108,11 @@ class StreamCollectives:
             member.progress.doubt()
         self.note_progress()
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether a hang is being timed, which rows that wait to be booked might end."""
+        return any(sums.quiet_ns for sums in self._sums.values())
+
     def note_progress(self) -> None:
         for sums in self._sums.values():
             sums.quiet_ns = 0

@@ -6,12 +6,15 @@ from contextlib import closing
 import pytest
 
 import gpucollect
+from gpucollect.collector.aggregator.core import Aggregator
 from gpucollect.collector.aggregator.kernel_labels import USUAL_LABELS
 from gpucollect.collector.endpoint import Endpoint
-from gpucollect.collector.messages import End, Process
+from gpucollect.collector.messages import End, Heartbeat, Process
+from gpucollect.collector.nccl.operations import Op
 from gpucollect.collector.records import Kind
 from gpucollect.collector.sender import Sender
 from gpucollect.collector.stream_writer import StreamWriter
+from tests.support.collectives import COPY_CALL, NcclRank, calls, world
 from tests.support.scrape import scrape_of
 from tests.support.streams import MS, SECOND, T0, Rank, aggregate, kernels, rows, times_of
 
@@ -94,3 +97,55 @@ def test_a_scrape_is_current_and_its_capture_replays_to_the_same_labels(serve, t
     daemon.finish(signal.SIGTERM)
     assert live["other"] == LAUNCHES
     assert scrape_of(gpucollect.load(capture)).by("kernel_launches_total", "kernel") == live
+
+
+class Pair:
+    """Two ranks under a daemon, which hang after 2 s. Rank 0 is one collective ahead."""
+
+    def __init__(self):
+        self.ranks = [NcclRank(number, world(number, 2)) for number in range(2)]
+        ticks = StreamWriter(Process("daemon")).describe()
+        hellos = [message for rank in self.ranks for message in rank.hello]
+        self.aggregator = aggregate([*ticks, *hellos], Aggregator(hang_after_ns=2 * SECOND))
+        self.now_ns = 0
+        self.beat({Kind.COLLECTIVE: calls(Op.ALL_REDUCE, 64, sequence=0)}, {})
+
+    def beat(self, *works, times=1, end=None):
+        for _ in range(times):
+            self.now_ns += BEAT_NS
+            for rank, work in zip(self.ranks, works, strict=True):
+                heartbeat = Heartbeat(self.now_ns, BEAT_NS)
+                self.aggregator.ingest(rank.writer.batch(T0 + self.now_ns, work, heartbeat, end))
+
+    def spans(self):
+        return [(self.now_ns + each, self.now_ns + each + 1) for each in range(LAUNCHES)]
+
+    def hangs(self, which):
+        self.aggregator.catch_up()
+        return [each for each in getattr(self.aggregator.report(), which) if each.kind == "hang"]
+
+
+@pytest.mark.parametrize("end", [None, End.FINISHED])
+def test_a_hang_is_over_at_the_first_busy_heartbeat(end):
+    pair = Pair()
+    pair.beat({}, {}, times=10)
+    assert pair.hangs("active_findings")
+    work = kernels(pair.spans())
+    pair.beat(work, work, times=2)
+    pair.beat({}, {}, end=end, times=end is not None)
+    assert not pair.hangs("active_findings")
+    assert pair.hangs("findings")[0].message.endswith("Then the job went on.")
+
+
+def test_a_rank_whose_work_waits_to_be_booked_is_not_quiet():
+    pair = Pair()
+    pair.beat({Kind.COLLECTIVE: calls(Op.ALL_REDUCE, 64, sequence=1)}, {}, times=10)
+    pair.beat({}, kernels(pair.spans()), times=15)
+    assert pair.aggregator.take_new_stalls() == []
+
+
+def test_a_hang_is_found_on_time_beside_a_thread_that_makes_calls():
+    pair = Pair()
+    polls = {Kind.API_CALL: rows(Kind.API_CALL, pair.spans(), name=COPY_CALL)}
+    pair.beat(polls, polls, times=20)
+    assert pair.aggregator.take_new_stalls() == ["job"]
