@@ -79,7 +79,7 @@ class Stream:
         if lost is None:
             return
         if lost:
-            self._close_round()
+            self._book_before_loss()
             self._collectives.doubt()
         if header.heartbeat and self._steady.step_ns(header.time_ns, header.heartbeat.elapsed_ns):
             self.catch_up()  # Afterwards, older rows could not be told from newer ones.
@@ -145,8 +145,15 @@ class Stream:
         self._steady.beat(self._time_ns, heartbeat.elapsed_ns)
         self.run.clock.beat(self.id, self._steady.of(self._time_ns))
         can_wait = self._intake.hold_heartbeat(heartbeat, max_round_ns)
-        if not can_wait or self._collectives.is_quiet:
+        has_lost = self._watch.note_losses(self._ledger)
+        if not can_wait or has_lost or self._collectives.is_quiet:
             self._close_round(self._intake.is_steady)
+
+    def _book_before_loss(self) -> None:
+        """The round so far is whole. What came after its last heartbeat may not be."""
+        if self.is_behind:
+            self.catch_up()
+            self._book()
 
     def _close_round(self, is_steady: bool = False) -> None:
         heartbeat = self._intake.take_heartbeat()

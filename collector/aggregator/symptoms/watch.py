@@ -110,6 +110,7 @@ class Watch:
         self._range_rows = 0
         self._round_ns: int | None = None
         self._losses = 0
+        self._has_lost = False
 
     def add_work(self, sums: WorkSums, limits: Limits, work: Mapping[Kind, TimedRows]) -> None:
         if sums not in self._lanes:
@@ -134,15 +135,21 @@ class Watch:
         if self._range_rows >= MAX_STRETCH_ROWS:
             self._round(0)
 
-    def beat(self, now_ns: int, heartbeat: Heartbeat, ledger: Ledger) -> None:
+    def note_losses(self, ledger: Ledger) -> bool:
+        """Call as each heartbeat comes. Returns whether the round that it joins lacks records."""
         losses = ledger.lost.total() + ledger.unknown_losses
+        self._has_lost |= losses > self._losses
+        self._losses = losses
+        return self._has_lost
+
+    def beat(self, now_ns: int, heartbeat: Heartbeat, ledger: Ledger) -> None:
         if self._round_ns is None or now_ns < self._round_ns:
             self._round_ns = now_ns
-        if losses > self._losses:
+        if self._has_lost:
             # Missing work would read as idle time, and a missing range as a step twice as long.
             self._marked.take(is_last=False)
             self._interrupt()
-        self._losses = losses
+            self._has_lost = False
         if heartbeat.paused_ns or heartbeat.down:
             self._round(0, closes=self._lanes)
             self._interrupt()

@@ -149,3 +149,24 @@ def test_a_hang_is_found_on_time_beside_a_thread_that_makes_calls():
     polls = {Kind.API_CALL: rows(Kind.API_CALL, pair.spans(), name=COPY_CALL)}
     pair.beat(polls, polls, times=20)
     assert pair.aggregator.take_new_stalls() == ["job"]
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_loss_inside_a_round_costs_only_the_steps_near_it(is_watched):
+    rank = Rank(names=("gemm", "step"))
+    aggregator = under_a_daemon(rank)
+    step_ns, lossy_beat, beats = BEAT_NS // 20, 35, 60
+    for number in range(1, beats + 1):
+        starts = range((number - 1) * BEAT_NS, number * BEAT_NS, step_ns)
+        spans = [(start, start + step_ns) for start in starts]
+        if number == lossy_beat:
+            rank.writer.batch(T0, kernels(spans[5:15]))
+            del spans[5:15]
+        work = kernels(spans) | {Kind.RANGE: rows(Kind.RANGE, spans, name=2, thread=7)}
+        aggregator.ingest(rank.beat(number * BEAT_NS, work, observed=BEAT_NS))
+        if is_watched:
+            aggregator.catch_up()
+    aggregator.finish()
+    steps = aggregator.report().processes[0].work.steps
+    assert steps.total_ns == steps.count * step_ns
+    assert steps.count >= (beats - 10) * 20
