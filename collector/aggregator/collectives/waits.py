@@ -14,7 +14,8 @@ from gpucollect.collector.records import Int64s
 JOINT_OPS = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL, Op.BARRIER)
 """No rank can finish these before all have begun. A broadcast's root can."""
 
-_MAX_UNMATCHED = 1 << 14
+_MAX_UNMATCHED = 1 << 15
+"""More than the collectives of a round, by which one rank can be booked ahead of another."""
 _MAX_SERIES = 1024
 _MAX_IN_ORDER = 1 << 18
 _COMPARE_EVERY_NS = 10**9
@@ -69,7 +70,7 @@ class Waits:
 
 
 def _match(series: _Series) -> bool:
-    ranks = [np.hstack(parts)[:, -_MAX_UNMATCHED:] for parts in series.unmatched.values()]
+    ranks = [np.hstack(parts) for parts in series.unmatched.values()]
     common = ranks[0][0] if len(ranks) >= max(2, series.ranks) else ranks[0][0][:0]
     for numbers, _ in ranks[1:]:
         common = np.intersect1d(common, numbers)
@@ -80,7 +81,8 @@ def _match(series: _Series) -> bool:
             durations_ns.append(times_ns[order[numbers[order].searchsorted(common)]])
         _blame(list(series.unmatched), np.array(durations_ns))
         ranks = [each[:, each[0] > common[-1]] for each in ranks]
-    series.unmatched = {sums: [each] for sums, each in zip(series.unmatched, ranks, strict=True)}
+    kept = ([each[:, -_MAX_UNMATCHED:]] for each in ranks)
+    series.unmatched = dict(zip(series.unmatched, kept, strict=True))
     return bool(len(common))
 
 
