@@ -77,6 +77,8 @@ class Collection:
 
     def finish(self, had_job: bool) -> "Report | None":
         """The report, if this wrapper is to print one. If nothing attached, a notice says why."""
+        if not had_job:
+            self._notify = _ignore
         if had_job or self._contact is not None:
             self._attach()
         membership = self._membership
@@ -194,4 +196,4 @@ class Collection:
 
 
 def _ignore(_: str) -> None:
-    """A strict start turns the sampler's one notice into an error."""
+    """For what a strict start turns into an error, or what is about a job that never ran."""

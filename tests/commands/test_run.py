@@ -54,7 +54,8 @@ def test_the_job_gets_its_arguments_signal_state_and_environment():
 
 
 def test_a_command_that_cannot_start_gives_the_shells_status(tmp_path):
-    assert "no such file" in gpucollect(*RUN, "no-such-command", status=127).stderr
+    (only_line,) = gpucollect(*RUN, "no-such-command", status=127).stderr.splitlines()
+    assert "no such file" in only_line
     (script := tmp_path / "script").write_text("echo ran $1")
     gpucollect(*RUN, script, status=126)
     script.chmod(0o755)
