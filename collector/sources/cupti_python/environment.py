@@ -15,8 +15,6 @@ SOCKET_VARIABLE = "GPUCOLLECT_PYTHON_SOCKET"
 RUN_VARIABLE = "GPUCOLLECT_PYTHON_RUN"
 LATENCY_VARIABLE = "GPUCOLLECT_PYTHON_LATENCY"
 
-INSTALL_COMMAND = "pip install 'gpucollect[cupti]'"
-
 
 def backend_environment(
     base: Mapping[str, str], endpoint: Endpoint, run: str, tracing: Tracing
@@ -45,4 +43,7 @@ def has_probe(environment: Mapping[str, str]) -> bool:
 def require_binding() -> None:
     """Without importing it, which takes a third of a second."""
     if importlib.util.find_spec("cupti") is None:
-        raise GpucollectError(f"cupti-python is not installed ({INSTALL_COMMAND})")
+        raise GpucollectError(
+            "cupti-python is not installed (pip install 'gpucollect[cupti]' cupti-python==RELEASE,"
+            " with the release that docs/python-backend.md gives for your torch)"
+        )
