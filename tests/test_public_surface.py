@@ -4,15 +4,21 @@
 """
 
 import dataclasses
+import functools
 import inspect
 import re
 from pathlib import Path
 
+import click
+
 import gpucollect
+from gpucollect import pytest_plugin
 from gpucollect.cli.main import COMMANDS
 from gpucollect.cli.main import gpucollect as command_line
 from gpucollect.exporters.routes import ROUTES
+from gpucollect.replayed import Replayed
 from tests.standin.build import ROOT
+from tests.support.commands import json_report
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 
@@ -20,7 +26,10 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 def commands():
     for name in COMMANDS:
         yield f"command {name}"
-        for parameter in command_line.get_command(None, name).params:
+        known = command_line.get_command(None, name).params
+        for place, each in enumerate(x for x in known if isinstance(x, click.Argument)):
+            yield f"command {name} argument {place}{' and more' if each.nargs < 0 else ''}"
+        for parameter in known:
             flags = [each for each in parameter.opts if each.startswith("-")]
             yield from (f"command {name} {flag}" for flag in flags)
             for choice in getattr(parameter.type, "choices", ()) if flags else ():
@@ -45,8 +54,9 @@ def parameters(name, function):
 
 
 def api():
-    for name in gpucollect.__all__:
-        thing = getattr(gpucollect, name)
+    yield from parameters(pytest_plugin.gpucollect_replay.__name__, pytest_plugin.Replay.__call__)
+    things = {name: getattr(gpucollect, name) for name in gpucollect.__all__}
+    for name, thing in (things | {"Replayed": Replayed}).items():
         if inspect.isfunction(thing):
             yield from parameters(name, thing)
             continue
@@ -61,8 +71,20 @@ def api():
                 yield f"api {name}.{member}"
 
 
+def keys(value, path="json "):
+    if isinstance(value, list):
+        for each in value:
+            yield from keys(each, path)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield path + key
+            yield from keys(each, f"{path}{key}.")
+
+
+@functools.cache
 def current():
-    return {*commands(), *metrics(), *api(), *(f"route {path}" for path in ROUTES)}
+    report = json_report(ROOT / "tests/collector/format1.gpucap")
+    return {*commands(), *metrics(), *api(), *keys(report), *(f"route {x}" for x in ROUTES)}
 
 
 def test_nothing_public_has_gone():
