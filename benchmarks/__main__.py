@@ -5,7 +5,7 @@ Usage: python -m benchmarks [NAME...]
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -58,12 +58,15 @@ def show(
     print(f"{title:<44}{middle:>9,.2f} {unit:<14}{spread:<22}{verdict}".rstrip(), flush=True)
 
 
-def _workloads(rate: int, seconds: int) -> Iterator[Workload]:
-    """Without ranges, steps are inferred. With them, work is joined to them."""
+def _on_both_jobs(measure: Callable[[Workload], None], rate: int, seconds: int) -> None:
+    """Without ranges, steps are inferred. With them, work is joined to them.
+
+    One call for each, so that the first job's gigabytes of messages are freed before the second's.
+    """
     source = load_workload(rate * seconds)
     for has_ranges in (False, True):
         print("a job with NVTX ranges" if has_ranges else "a job without NVTX ranges")
-        yield at_rate(source, rate, has_ranges)
+        measure(at_rate(source, rate, has_ranges))
 
 
 def _corpus() -> Path | None:
@@ -99,47 +102,44 @@ def _probe() -> None:
     show("  all ten callbacks of a collective", calls, "ns")
 
 
-def _aggregator() -> None:
-    for workload in _workloads(FULL_RATE, FULL_S):
-        messages = aggregator.encode_messages(workload)
-        maps = baseline.encode_records(workload, BASELINE_RECORDS)
-        theirs, ours = [], []
-        for _ in range(AGGREGATOR_ROUNDS):
-            theirs.append(baseline.records_per_cpu_second(maps))
-            ours.append(aggregator.records_per_cpu_second(messages, workload))
-        show("  baseline, a map for each record", [each / 1e3 for each in theirs], "k records/s")
-        show("  aggregator", [each / 1e6 for each in ours], "M records/s")
-        ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
-        show("  over the baseline", ratios, "x", at_least=80)
+def _aggregator(workload: Workload) -> None:
+    messages = aggregator.encode_messages(workload)
+    maps = baseline.encode_records(workload, BASELINE_RECORDS)
+    theirs, ours = [], []
+    for _ in range(AGGREGATOR_ROUNDS):
+        theirs.append(baseline.records_per_cpu_second(maps))
+        ours.append(aggregator.records_per_cpu_second(messages, workload))
+    show("  baseline, a map for each record", [each / 1e3 for each in theirs], "k records/s")
+    show("  aggregator", [each / 1e6 for each in ours], "M records/s")
+    ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
+    show("  over the baseline", ratios, "x", at_least=80)
 
 
-def _daemon() -> None:
-    for workload in _workloads(FULL_RATE, FULL_S):
-        rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
-        maps = baseline.encode_records(workload, BASELINE_RECORDS)
-        costs, ratios, limits = [], [], []
-        for _ in range(DAEMON_ROUNDS):
-            costs.append(daemon.cost(rounds))
-            theirs = baseline.records_per_cpu_second_end_to_end(maps)
-            ratios.append(costs[-1].records_per_cpu_s / theirs)
-            limits.append(daemon.received_per_cpu_s(rounds[:RECEIVING_BEATS]) / 1e6)
-        show("  ZeroMQ's receiving alone", limits, "M records/s")
-        show("  daemon", [each.records_per_cpu_s / 1e6 for each in costs], "M records/s")
-        show("  over the baseline end to end", ratios, "x", at_least=30)
+def _daemon(workload: Workload) -> None:
+    rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
+    maps = baseline.encode_records(workload, BASELINE_RECORDS)
+    costs, ratios, limits = [], [], []
+    for _ in range(DAEMON_ROUNDS):
+        costs.append(daemon.cost(rounds))
+        theirs = baseline.records_per_cpu_second_end_to_end(maps)
+        ratios.append(costs[-1].records_per_cpu_s / theirs)
+        limits.append(daemon.received_per_cpu_s(rounds[:RECEIVING_BEATS]) / 1e6)
+    show("  ZeroMQ's receiving alone", limits, "M records/s")
+    show("  daemon", [each.records_per_cpu_s / 1e6 for each in costs], "M records/s")
+    show("  over the baseline end to end", ratios, "x", at_least=30)
+    percents = [100 * each.cores for each in costs]
+    show("  at 8 x 300,000 records/s", percents, "% of a core", at_most=100)
+    show("  peak memory", [each.peak_mb for each in costs], "MB", at_most=300)
+    show("  messages dropped", [sum(x.dropped_messages for x in costs)], "", at_most=0)
+
+
+def _usual_load(workload: Workload) -> None:
+    rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
+    for scrape_s in (USUAL_SCRAPE_S, 1):
+        costs = [daemon.cost(rounds, scrape_s, WARM_UP_S) for _ in range(DAEMON_ROUNDS)]
         percents = [100 * each.cores for each in costs]
-        show("  at 8 x 300,000 records/s", percents, "% of a core", at_most=100)
-        show("  peak memory", [each.peak_mb for each in costs], "MB", at_most=300)
-        show("  messages dropped", [sum(x.dropped_messages for x in costs)], "", at_most=0)
-
-
-def _usual_load() -> None:
-    for workload in _workloads(USUAL_RATE, WARM_UP_S + USUAL_S):
-        rounds = encode_rounds(workload, daemon.RANKS, has_sampler=True)
-        for scrape_s in (USUAL_SCRAPE_S, 1):
-            costs = [daemon.cost(rounds, scrape_s, WARM_UP_S) for _ in range(DAEMON_ROUNDS)]
-            percents = [100 * each.cores for each in costs]
-            title = f"  8 x 10,000 records/s, a scrape in {scrape_s} s"
-            show(title, percents, "% of a core", at_most=5)
+        title = f"  8 x 10,000 records/s, a scrape in {scrape_s} s"
+        show(title, percents, "% of a core", at_most=5)
 
 
 def _latency() -> None:
@@ -197,9 +197,9 @@ def _start_up() -> None:
 
 BENCHMARKS = {
     "probe": _probe,
-    "aggregator": _aggregator,
-    "daemon": _daemon,
-    "usual-load": _usual_load,
+    "aggregator": lambda: _on_both_jobs(_aggregator, FULL_RATE, FULL_S),
+    "daemon": lambda: _on_both_jobs(_daemon, FULL_RATE, FULL_S),
+    "usual-load": lambda: _on_both_jobs(_usual_load, USUAL_RATE, WARM_UP_S + USUAL_S),
     "latency": _latency,
     "capture": _capture,
     "report": _report,
