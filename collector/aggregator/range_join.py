@@ -33,7 +33,9 @@ MAX_SLOTS = 32
 
 _NO_RANGE = -1
 _STARTS_NO_WORK = re.compile("Query|Get|Peek|Event|Capturing|Attribute|Occupancy|Synchronize")
-_RANGE = np.dtype([(name, "<i8") for name in ("start_ns", "end_ns", "thread", "slot", "label")])
+_RANGE = np.dtype(
+    [("start_ns", "<i8"), ("end_ns", "<i8"), ("thread", "<u4"), ("slot", "<i2"), ("label", "<i2")]
+)
 
 
 def starts_no_work(call: str) -> bool:
@@ -188,7 +190,7 @@ def _labels_at(ranges: Rows, threads: Uint32s, times_ns: Int64s) -> NDArray[np.i
     A slot's ranges never overlap, but an open one comes many times: the longest counts.
     """
     labels = np.full((len(threads), int(ranges["slot"].max(initial=0)) + 1), _NO_RANGE, np.int16)
-    places = ranges["thread"] * MAX_SLOTS + ranges["slot"]
+    places = ranges["thread"].astype(np.int64) * MAX_SLOTS + ranges["slot"]
     order = np.lexsort((ranges["end_ns"], ranges["start_ns"], places))
     ranges, places = ranges.take(order), places.take(order)
     starts, ends, names = ranges["start_ns"], ranges["end_ns"], ranges["label"]
