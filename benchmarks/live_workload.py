@@ -1,8 +1,8 @@
 """The workload as the probe of a running job sends it: at a given rate, with NCCL's calls."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import count, islice, product, zip_longest
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from tests.deploy.full_node import GPUS, LINKS, nvml_samples
 HEARTBEAT_NS = 200_000_000
 BUCKET_BYTES = 25 << 20
 
-Rounds = Sequence[Sequence[Sequence[bytes]]]
-"""A job's messages, by heartbeat and then by stream."""
+Round = Sequence[Sequence[bytes]]
+"""A job's messages up to one heartbeat, by stream."""
+Rounds = Sequence[Round]
 
 _RUN = "bench"
 _RANK_JITTER_NS = 64
@@ -49,18 +50,25 @@ def at_rate(workload: Workload, records_per_s: int, has_ranges: bool) -> Workloa
 
 def encode_rounds(workload: Workload, ranks: int, has_sampler: bool = False) -> Rounds:
     """The sampler of a node of eight GPUs comes after the ranks."""
-    streams = [_encoded(beats(_jittered(workload, rank), rank, ranks)) for rank in range(ranks)]
+    streams = [
+        list(_encoded(beats(_jittered(workload, rank), rank, ranks))) for rank in range(ranks)
+    ]
     if has_sampler:
-        first_ns = int(workload.rows[Kind.API_CALL]["start_ns"][0])
-        streams.append(_encoded(_sampler_beats(first_ns, len(streams[0]))))
+        streams.append(list(_encoded(islice(_sampler_beats(workload), len(streams[0])))))
     return list(zip_longest(*streams, fillvalue=()))
+
+
+def repeated_rounds(workload: Workload, ranks: int, laps: int) -> Iterator[Round]:
+    """With the sampler. Made as they are asked for, since a long job's would not fit in memory."""
+    streams = [beats(_jittered(workload, rank), rank, ranks, laps) for rank in range(ranks)]
+    return zip(*map(_encoded, (*streams, _sampler_beats(workload))), strict=False)
 
 
 def count_records(rounds: Rounds) -> int:
     return sum(wire.decode(data).records for streams in rounds for own in streams for data in own)
 
 
-def beats(workload: Workload, rank: int, ranks: int) -> Iterator[list[Message]]:
+def beats(workload: Workload, rank: int, ranks: int, laps: int = 1) -> Iterator[list[Message]]:
     """One rank's description, and then its messages up to each heartbeat."""
     writer = StreamWriter(Process(Source.CUPTI, _RUN, rank, world_size=ranks))
     ordinal = int(workload.rows[Kind.KERNEL]["device"][0])
@@ -71,32 +79,61 @@ def beats(workload: Workload, rank: int, ranks: int) -> Iterator[list[Message]]:
     starts = np.sort(np.concatenate([each["start_ns"] for each in workload.rows.values()]))
     columns = {kind: each["start_ns"].copy() for kind, each in workload.rows.items()}
     first_ns = int(starts[0])
-    for from_ns in range(first_ns, int(starts[-1]) + 1, HEARTBEAT_NS):
+    lap = range(first_ns, int(starts[-1]) + 1, HEARTBEAT_NS)
+    steps = _lap_steps(workload, len(lap) * HEARTBEAT_NS)
+    for number, from_ns in product(range(laps), lap):
         to_ns = from_ns + HEARTBEAT_NS
+        now_ns = to_ns + number * steps["end_ns"]
         low, high = starts.searchsorted([from_ns, to_ns])
         edges = [from_ns, *starts[low:high][ROWS_PER_MESSAGE::ROWS_PER_MESSAGE].tolist(), to_ns]
         cuts = {kind: each.searchsorted(edges) for kind, each in columns.items()}
-        heartbeat = Heartbeat(to_ns - first_ns, HEARTBEAT_NS)
-        *earlier, last = (
+        heartbeat = Heartbeat(now_ns - first_ns, HEARTBEAT_NS)
+        batches = [
             {kind: workload.rows[kind][cut[n] : cut[n + 1]] for kind, cut in cuts.items()}
             for n in range(len(edges) - 1)
+        ]
+        batches[-1][Kind.RANGE] = _ranges_at_heartbeat(workload.ranges, from_ns, to_ns)
+        *earlier, last = (
+            {kind: _in_lap(rows, number, steps) for kind, rows in each.items()} for each in batches
         )
-        last[Kind.RANGE] = _ranges_at_heartbeat(workload.ranges, from_ns, to_ns)
-        yield [*(writer.batch(to_ns, x) for x in earlier), writer.batch(to_ns, last, heartbeat)]
-    yield [writer.batch(to_ns, {}, Heartbeat(to_ns - first_ns), End.FINISHED)]
+        yield [*(writer.batch(now_ns, x) for x in earlier), writer.batch(now_ns, last, heartbeat)]
+    yield [writer.batch(now_ns, {}, Heartbeat(now_ns - first_ns), End.FINISHED)]
 
 
-def _encoded(stream: Iterable[list[Message]]) -> list[Sequence[bytes]]:
-    return [[wire.encode(each) for each in messages] for messages in stream]
+def _lap_steps(workload: Workload, lap_ns: int) -> dict[str, int]:
+    """By how much each column that counts up does so in a lap."""
+    calls = workload.rows[Kind.API_CALL]["correlation"]
+    collectives = len(workload.rows.get(Kind.COLLECTIVE, ()))
+    return {
+        "start_ns": lap_ns,
+        "end_ns": lap_ns,
+        "correlation": int(calls.max() - calls.min()) + 1,
+        "sequence": collectives,
+        "group": collectives,
+    }
 
 
-def _sampler_beats(first_ns: int, count: int) -> Iterator[list[Message]]:
+def _in_lap(rows: Rows, lap: int, steps: Mapping[str, int]) -> Rows:
+    if not lap:
+        return rows
+    rows = np.frombuffer(bytearray(rows.tobytes()), rows.dtype)
+    for name in steps.keys() & set(rows.dtype.names or ()):
+        rows[name] += np.where(rows[name] > 0, lap * steps[name], 0).astype(rows[name].dtype)
+    return rows
+
+
+def _encoded(stream: Iterable[list[Message]]) -> Iterator[Sequence[bytes]]:
+    return ([wire.encode(each) for each in messages] for messages in stream)
+
+
+def _sampler_beats(workload: Workload) -> Iterator[list[Message]]:
+    first_ns = int(workload.rows[Kind.API_CALL]["start_ns"][0])
     writer = StreamWriter(Process(Source.NVML, _RUN))
     peers = ("switch",) * LINKS
     yield list(
         writer.describe([Device(n, f"GPU-{n}", number=n, link_peers=peers) for n in range(GPUS)])
     )
-    for number in range(1, count):
+    for number in count(1):
         elapsed_ns = number * HEARTBEAT_NS
         now_ns = first_ns + elapsed_ns
         if number % _BEATS_PER_SAMPLE == 1:
@@ -137,7 +174,7 @@ def collectives_of(workload: Workload) -> Rows:
         "start_ns": launches["end_ns"],
         "end_ns": launches["end_ns"],
         "thread": launches["thread"],
-        "sequence": np.arange(len(rows)),
+        "sequence": np.arange(len(rows)) + 1,
         "group": np.arange(len(rows)) + 1,
         "bytes": BUCKET_BYTES,
         "communicator": 1,

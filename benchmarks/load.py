@@ -4,12 +4,12 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import zmq
 
-from benchmarks.live_workload import HEARTBEAT_NS, Rounds
+from benchmarks.live_workload import HEARTBEAT_NS, Round, Rounds
 from benchmarks.workload import ROWS_PER_MESSAGE
 from gpucollect.collector.records import KERNEL
 from tests.support.commands import Background, http_get
@@ -42,7 +42,7 @@ def connected(endpoint: str, rounds: Rounds) -> Iterator[list["zmq.Socket[bytes]
         context.destroy(linger=0)
 
 
-def send(sockets: Sequence["zmq.Socket[bytes]"], rounds: Rounds, speed: float = 1) -> int:
+def send(sockets: Sequence["zmq.Socket[bytes]"], rounds: Iterable[Round], speed: float = 1) -> int:
     """In real time, or faster. Returns how many messages found their queue full."""
     dropped = 0
     began_s = time.monotonic()

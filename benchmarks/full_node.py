@@ -1,0 +1,49 @@
+"""The daemon's memory under a full node, until every history that it keeps has filled.
+
+Usage: python -m benchmarks.full_node [MINUTES]
+"""
+
+import re
+import sys
+from itertools import islice
+
+from benchmarks.daemon import RANKS
+from benchmarks.live_workload import HEARTBEAT_NS, at_rate, repeated_rounds
+from benchmarks.load import connected, scraping, send, serving, total
+from benchmarks.process_cost import cpu_s_of, peak_bytes_of
+from benchmarks.workload import load_workload
+
+RATE = 300_000
+MINUTES = 35
+"""The longest history, that for late records, is of 30."""
+
+_LAP_S = 10
+_BEATS_PER_MINUTE = 60 * 10**9 // HEARTBEAT_NS
+_AMISS = re.compile(r"^gpucollect_records_(?:lost|late|unjoined)_total\{.*\} (\S+)$", re.MULTILINE)
+
+
+def main(minutes: int) -> None:
+    workload = at_rate(load_workload(RATE * _LAP_S), RATE, has_ranges=True)
+    rounds = repeated_rounds(workload, RANKS, laps=minutes * 60 // _LAP_S + 1)
+    opening = list(islice(rounds, 2))  # The second takes seconds to prepare.
+    print(f"{RANKS} x {RATE:,} records/s with NVTX ranges, shaped like {workload.origin}")
+    print("minute  peak MB  % of a core  messages dropped  records lost, late or unjoined")
+    with (
+        serving() as (daemon, endpoint),
+        connected(endpoint, opening) as sockets,
+        scraping(daemon.url, 1),
+    ):
+        dropped, pid = send(sockets, opening), daemon.process.pid
+        for minute in range(1, minutes + 1):
+            before_s = cpu_s_of(pid)
+            dropped += send(sockets, islice(rounds, _BEATS_PER_MINUTE))
+            cores = (cpu_s_of(pid) - before_s) / 60
+            print(
+                f"{minute:>6}{peak_bytes_of(pid) / 1e6:>9.0f}{100 * cores:>13.0f}"
+                f"{dropped:>18}{total(_AMISS, daemon.url):>32}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else MINUTES)
