@@ -94,6 +94,10 @@ class Daemon:
         self._thread = threading.Thread(target=self._run, name="gpucollect-daemon", daemon=True)
         self._thread.start()
 
+    def wait_for_lull(self, timeout_s: float) -> None:
+        """Until no message waits. Threads share one interpreter, so a report slows intake."""
+        self._listener.lull.wait(timeout_s)
+
     def catch_up(self) -> None:
         """Brings the figures up to each stream's last heartbeat. They can be 4 s behind."""
         try:

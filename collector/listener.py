@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 from collections import deque
 from dataclasses import dataclass
 
@@ -39,6 +40,8 @@ class Listener:
         if sharing.is_open and not _credentials_show():
             raise GpucollectError(f"{endpoint}: cannot be shared: ZeroMQ cannot tell users apart")
         self.endpoint = endpoint
+        self.lull = threading.Event()
+        """Set while `receive` waits for a message, and once no more can come. For any thread."""
         self._path = endpoint.path
         self._first: deque[Arrival] = deque()
         self._lock = endpoint.lock()
@@ -95,7 +98,9 @@ class Listener:
         try:
             peer = self._socket.recv(zmq.NOBLOCK)
         except zmq.Again:
+            self.lull.set()
             ready = dict(self._poller.poll(timeout_ms))
+            self.lull.clear()
             if self._bell.fileno() in ready:
                 self._bell.recv(1)
             if self._socket not in ready:
@@ -117,6 +122,7 @@ class Listener:
 
     def hang_up(self) -> None:
         self._context.destroy()
+        self.lull.set()
 
     def close(self) -> None:
         """Leaves the path to the next daemon."""

@@ -19,6 +19,7 @@ from gpucollect.exporters.routes import ROUTES, Request, Response, json_response
 # Reports take the daemon's lock, and more of them at once would only starve intake.
 _ANSWERS_AT_ONCE = 2
 _TURN_S = 10.0
+_INTAKE_FIRST_S = 1.0
 _LOAD_PAGE_AFTER_S = 1.0
 _CHALLENGES = (
     ("WWW-Authenticate", 'Bearer realm="gpucollect"'),
@@ -80,6 +81,7 @@ class HttpServer:
         if not self._turns.acquire(timeout=_TURN_S):
             return json_response({"error": "too many requests"}, HTTPStatus.SERVICE_UNAVAILABLE)
         try:
+            self._daemon.wait_for_lull(_INTAKE_FIRST_S)
             self._daemon.catch_up()
             return route.answer(request)
         finally:
