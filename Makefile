@@ -7,8 +7,8 @@ PROBE := collector/probe/libgpucollect_probe.so
 HAS_DEPENDENCIES := -c 'import click, cuda.bindings.driver, msgpack, msgspec, numpy, \
 	prometheus_client, pycxxfilt, pynvml, rich, zmq, zstandard'
 
-.PHONY: demo test test-long lint format bench bench-memory bench-findings bench-fleet grafana-data gpu-check headers clean
-.PHONY: check-wheel check-installs
+.PHONY: demo test test-long lint format grafana-data gpu-check headers clean check-wheel check-installs
+.PHONY: bench bench-full-node bench-memory bench-findings bench-fleet
 
 demo: $(VENV)/installed
 	$(BIN)/gpucollect demo
@@ -36,8 +36,13 @@ format: $(VENV)/dev-installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_SOURCES)
 
+# Takes about 30 minutes and 6 GB of memory.
 bench: $(VENV)/dev-installed headers
 	$(BIN)/python -m benchmarks
+
+# Takes 35 minutes, and 8 GiB of disk for its capture.
+bench-full-node: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.full_node
 
 bench-memory: $(VENV)/dev-installed headers
 	$(BIN)/python -m benchmarks.memory

@@ -129,7 +129,8 @@ def _daemon(workload: Workload) -> None:
     show("  over the baseline end to end", ratios, "x", at_least=30)
     percents = [100 * each.cores for each in costs]
     show("  at 8 x 300,000 records/s", percents, "% of a core", at_most=100)
-    show("  peak memory", [each.peak_mb for each in costs], "MB", at_most=300)
+    # It grows for half an hour, so `full_node` judges it.
+    show(f"  peak memory in the first {FULL_S} s", [each.peak_mb for each in costs], "MB")
     show("  messages dropped", [sum(x.dropped_messages for x in costs)], "", at_most=0)
 
 

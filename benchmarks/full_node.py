@@ -14,6 +14,7 @@ from benchmarks.process_cost import cpu_s_of, peak_bytes_of
 from benchmarks.workload import load_workload
 
 RATE = 300_000
+GOAL_MB = 300
 MINUTES = 35
 """The longest history, that for late records, is of 30."""
 
@@ -43,6 +44,8 @@ def main(minutes: int) -> None:
                 f"{dropped:>18}{total(_AMISS, daemon.url):>32}",
                 flush=True,
             )
+        peak_mb = peak_bytes_of(pid) / 1e6
+    print(f"goal {GOAL_MB} MB or less: {'met' if peak_mb <= GOAL_MB else 'MISSED'}")
 
 
 if __name__ == "__main__":
