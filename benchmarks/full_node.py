@@ -27,7 +27,8 @@ def main(minutes: int) -> None:
     workload = at_rate(load_workload(RATE * _LAP_S), RATE, has_ranges=True)
     rounds = repeated_rounds(workload, RANKS, laps=minutes * 60 // _LAP_S + 1)
     opening = list(islice(rounds, 2))  # The second takes seconds to prepare.
-    print(f"{RANKS} x {RATE:,} records/s with NVTX ranges, shaped like {workload.origin}")
+    # A lap is rounded up to whole heartbeats.
+    print(f"up to 2% under {RANKS} x {RATE:,} records/s with ranges, shaped like {workload.origin}")
     print("minute  peak MB  % of a core  messages dropped  records lost, late or unjoined")
     with (
         serving() as (daemon, endpoint),
