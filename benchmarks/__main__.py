@@ -21,13 +21,12 @@ from benchmarks import (
     report_speed,
     start_up,
 )
-from benchmarks.live_workload import at_rate, encode_rounds
+from benchmarks.live_workload import FULL_RATE, at_rate, encode_rounds
 from benchmarks.workload import Workload, load_workload
 
 ROUNDS = 5
 BASELINE_RECORDS = 100_000
 PROBE_RECORDS = 900_000
-FULL_RATE = 300_000
 USUAL_RATE = 10_000
 FULL_S = 40
 """Findings examine one stretch in this time, so their share is what it is in a long run."""

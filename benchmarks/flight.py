@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from benchmarks.live_workload import at_rate, beats
+from benchmarks.live_workload import FULL_RATE, at_rate, beats
 from benchmarks.workload import load_workload
 from gpucollect.collector import wire
 from gpucollect.collector.aggregator.core import Aggregator
@@ -16,7 +16,6 @@ from gpucollect.collector.sharing.owners import Owners
 from gpucollect.collector.sharing.rules import Sharing
 
 RECORDS = 2_000_000
-RATE = 300_000
 ROUNDS = 3
 HOST, GUEST = 0, 1
 RUN = f"bench@{GUEST}"
@@ -48,7 +47,7 @@ def one_round(messages: list[bytes]) -> dict[str, float]:
 
 
 def main() -> None:
-    workload = at_rate(load_workload(RECORDS), RATE, has_ranges=False)
+    workload = at_rate(load_workload(RECORDS), FULL_RATE, has_ranges=False)
     messages = [wire.encode(each) for own in beats(workload, 0, 1) for each in own]
     print(f"CPU time for {workload.records:,} records shaped like {workload.origin}")
     rounds = [one_round(messages) for _ in range(ROUNDS)]

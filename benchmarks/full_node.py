@@ -8,12 +8,11 @@ import sys
 from itertools import islice
 
 from benchmarks.daemon import RANKS
-from benchmarks.live_workload import HEARTBEAT_NS, at_rate, repeated_rounds
+from benchmarks.live_workload import FULL_RATE, HEARTBEAT_NS, at_rate, repeated_rounds
 from benchmarks.load import connected, scraping, send, serving, total
 from benchmarks.process_cost import cpu_s_of, peak_bytes_of
 from benchmarks.workload import load_workload
 
-RATE = 300_000
 GOAL_MB = 300
 MINUTES = 35
 """The longest history, that for late records, is of 30."""
@@ -24,11 +23,12 @@ _AMISS = re.compile(r"^gpucollect_records_(?:lost|late|unjoined)_total\{.*\} (\S
 
 
 def main(minutes: int) -> None:
-    workload = at_rate(load_workload(RATE * _LAP_S), RATE, has_ranges=True)
+    workload = at_rate(load_workload(FULL_RATE * _LAP_S), FULL_RATE, has_ranges=True)
     rounds = repeated_rounds(workload, RANKS, laps=minutes * 60 // _LAP_S + 1)
     opening = list(islice(rounds, 2))  # The second takes seconds to prepare.
     # A lap is rounded up to whole heartbeats.
-    print(f"up to 2% under {RANKS} x {RATE:,} records/s with ranges, shaped like {workload.origin}")
+    load = f"up to 2% under {RANKS} x {FULL_RATE:,} records/s with ranges"
+    print(f"{load}, shaped like {workload.origin}")
     print("minute  peak MB  % of a core  messages dropped  records lost, late or unjoined")
     with (
         serving() as (daemon, endpoint),

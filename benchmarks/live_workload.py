@@ -23,6 +23,8 @@ from gpucollect.collector.stream_writer import StreamWriter
 from tests.deploy.full_node import GPUS, LINKS, nvml_samples
 
 HEARTBEAT_NS = 200_000_000
+FULL_RATE = 300_000
+"""Records a second from each rank of a full node."""
 BUCKET_BYTES = 25 << 20
 
 Round = Sequence[Sequence[bytes]]
@@ -116,7 +118,7 @@ def _lap_steps(workload: Workload, lap_ns: int) -> dict[str, int]:
 def _in_lap(rows: Rows, lap: int, steps: Mapping[str, int]) -> Rows:
     if not lap:
         return rows
-    rows = np.frombuffer(bytearray(rows.tobytes()), rows.dtype)
+    rows = rows.copy()
     for name in steps.keys() & set(rows.dtype.names or ()):
         rows[name] += np.where(rows[name] > 0, lap * steps[name], 0).astype(rows[name].dtype)
     return rows
